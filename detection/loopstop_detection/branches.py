@@ -1,0 +1,139 @@
+"""Sorting a session's steps into branches: one agent at work on one conversation."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from loopstop_detection.continuations import Continuations
+from loopstop_detection.messages import ToolCall
+from loopstop_detection.recent import Recent
+from loopstop_detection.step import Step
+from loopstop_detection.text import canonical, digest
+
+MAX_BRANCHES = 256
+_MAX_CALLS_PER_REPLY = 4096
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    trace_id: str
+    run: str = ""
+    # Whether another branch set this one to work. Its prompts then start no run.
+    nested: bool = False
+    # The model step whose calls are now being made, and what it asked for.
+    attempt: str = ""
+    asked: list[str] = field(default_factory=list)
+    awaited: list[ToolCall] = field(default_factory=list)
+    # Ids and names of the calls since then that had spans.
+    answered: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=_MAX_CALLS_PER_REPLY))
+    end_ns: int = 0
+
+    def awaiting(self, step: Step, by_id: bool) -> ToolCall | None:
+        for call in self.awaited:
+            if (call.id == step.call_id and call.id) if by_id else call.name == step.tool:
+                return call
+        return None
+
+    def note_tool(self, step: Step) -> None:
+        if call := self.awaiting(step, by_id=True) or self.awaiting(step, by_id=False):
+            self.awaited.remove(call)
+            if step.arguments is None:
+                step.arguments = canonical(call.arguments)
+        self.answered.append((call.id, call.name) if call else (step.call_id, step.tool))
+        self.end_ns = max(self.end_ns, step.end_ns)
+
+    def note_model(self, step: Step) -> None:
+        self.trace_id, self.attempt = step.trace_id, step.span_id
+        self.awaited = list(step.reply.calls) if step.reply else []
+        self.asked = [call.id for call in self.awaited]
+        self.answered.clear()
+        self.end_ns = max(self.end_ns, step.end_ns)
+
+    def calls_in_messages(self, step: Step) -> list[Step]:
+        """Tool calls whose results this request carries, and that had no spans of their own."""
+        recovered = []
+        had_spans = Counter(name for _, name in self.answered)
+        known = set(self.answered)
+        answers = step.turn.answers if step.turn else []
+        # Calls known by their ids go first, so that the others cannot use up their spans.
+        for call, result in sorted(answers, key=lambda pair: (pair[0].id, pair[0].name) not in known):
+            if had_spans[call.name]:
+                had_spans[call.name] -= 1
+                continue
+            implied = step.implied()
+            implied.call_tool(call.name)
+            implied.call_id = call.id
+            implied.arguments, implied.result = canonical(call.arguments), canonical(result.content)
+            recovered.append(implied)
+        return recovered
+
+    def skips_a_reply(self, step: Step) -> bool:
+        """Whether this request answers some other reply than the last one seen here."""
+        last_reply = step.turn.last_reply if step.turn else None
+        return bool(last_reply and self.asked and [call.id for call in last_reply.calls] != self.asked)
+
+
+class Branches:
+    """Parents arrive after their children, so nothing here leans on having seen one.
+
+    In doubt a step gets a branch of its own: that can miss a loop, but cannot make one up.
+    """
+
+    def __init__(self) -> None:
+        self._by_key: Recent[tuple[str, ...], Branch] = Recent(4 * MAX_BRANCHES)
+        self._awaiting: Recent[Branch, None] = Recent(MAX_BRANCHES)
+        self._replies: Continuations[Branch] = Continuations(MAX_BRANCHES)
+
+    def of_model(self, step: Step) -> Branch:
+        if step.stamp:
+            return self._keyed(("stamp", step.stamp.branch), step)
+        turn = step.turn
+        branch = self._replies.claim(turn.continues) if turn else None
+        if branch is None and turn and turn.prompt:
+            branch = self._for_task(step, turn.prompt)
+        if branch is None:
+            branch = self._by_key.get(_family(step)) or self._by_key.get(_agent(step)) or self._new(step)
+        self._by_key[_family(step)] = self._by_key[_agent(step)] = branch
+        if turn:
+            self._replies.offer(turn.history.links(step.reply) if step.reply else turn.continues, branch)
+        if step.reply and step.reply.calls:
+            self._awaiting[branch] = None
+        else:
+            self._awaiting.pop(branch, None)
+        return branch
+
+    def of_tool(self, step: Step) -> Branch:
+        if step.stamp:
+            return self._keyed(("stamp", step.stamp.branch), step)
+        sibling = self._by_key.get(_family(step))
+        for by_id in (True, False):
+            if sibling and sibling.awaiting(step, by_id):
+                return sibling
+            for branch in self._awaiting:
+                if branch.awaiting(step, by_id):
+                    return branch
+        return self._keyed(_family(step), step)
+
+    def _for_task(self, step: Step, prompt: str) -> Branch:
+        """An agent that has finished and is given the same task again goes on where it was."""
+        key = ("task", step.actor, str(digest(prompt)))
+        branch = self._by_key.get(key)
+        if branch is None or branch.awaited or branch.end_ns > step.start_ns:
+            branch = self._new(step)
+        self._by_key[key] = branch
+        return branch
+
+    def _keyed(self, key: tuple[str, ...], step: Step) -> Branch:
+        branch = self._by_key[key] = self._by_key.get(key) or self._new(step)
+        return branch
+
+    def _new(self, step: Step) -> Branch:
+        nested = any(other.awaited and other.trace_id == step.trace_id for other in self._awaiting)
+        return Branch(step.trace_id, nested=nested)
+
+
+def _family(step: Step) -> tuple[str, ...]:
+    return ("parent", step.trace_id if step.parent_id else "", step.parent_id, step.actor)
+
+
+def _agent(step: Step) -> tuple[str, ...]:
+    return ("agent", step.trace_id, step.actor)

@@ -1,0 +1,81 @@
+"""Noticing that one agent took up another's work, while the spans that would say so are still open."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from loopstop_detection.branches import Branch
+from loopstop_detection.messages import ToolCall
+from loopstop_detection.step import Kind, Step
+from loopstop_detection.text import parse_json
+
+_OFFERS = 32
+_SHORTEST_QUOTE = 12
+_KEPT_CHARACTERS = 256
+
+
+@dataclass(slots=True)
+class _Offer:
+    """The opening words of something an agent said, in a reply or in a call's argument."""
+
+    words: str
+    length: int
+    actor: str
+    branch: Branch
+    call: ToolCall | None
+    end_ns: int
+
+
+class Delegations:
+    """The evidence is a stamped agent path, or a prompt that quotes what another branch has just said."""
+
+    def __init__(self) -> None:
+        self._offers: deque[_Offer] = deque(maxlen=_OFFERS)
+
+    def taken_up(self, step: Step, branch: Branch) -> Step | None:
+        """The delegation that led to this model step, if one did."""
+        prompt = step.turn.prompt if step.turn else None
+        if not prompt:
+            return None
+        path = step.stamp.agent_path if step.stamp else ()
+        if len(path) > 1 and path[-2] != path[-1]:
+            giver = path[-2]
+        elif offer := next((o for o in reversed(self._offers) if _fits(o, prompt, step, branch)), None):
+            self._offers.remove(offer)
+            giver = offer.actor
+        else:
+            return None
+        delegation = step.implied()
+        delegation.kind, delegation.agent, delegation.target = Kind.DELEGATION, giver, step.actor
+        delegation.arguments = prompt
+        return delegation
+
+    def note_reply(self, step: Step, branch: Branch) -> None:
+        if step.reply is None:
+            return
+        said: list[tuple[str, ToolCall | None]] = [
+            (words, call) for call in step.reply.calls for words in _strings(call.arguments)
+        ]
+        for words, call in said if step.reply.calls else [(step.reply.text, None)]:
+            if words := words.strip():
+                self._offers.append(
+                    _Offer(words[:_KEPT_CHARACTERS], len(words), step.actor, branch, call, step.end_ns)
+                )
+
+
+def _fits(offer: _Offer, prompt: str, step: Step, branch: Branch) -> bool:
+    if offer.branch is branch or offer.words not in prompt:
+        return False
+    whole_prompt = offer.length == len(prompt.strip())
+    if offer.actor != step.actor:
+        return whole_prompt or offer.length >= _SHORTEST_QUOTE
+    # Copies of one agent on one task also quote their prompt, so a call to itself needs more proof.
+    still_open = any(call is offer.call for call in offer.branch.awaited)
+    return whole_prompt and still_open and offer.end_ns <= step.start_ns
+
+
+def _strings(arguments: object) -> Iterator[str]:
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments)
+    if isinstance(arguments, Mapping):
+        yield from (value for value in arguments.values() if isinstance(value, str))

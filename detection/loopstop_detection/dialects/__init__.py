@@ -1,0 +1,62 @@
+"""Turning a span into a step. A dialect fills in the step and returns True if the span is one of its own."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from loopstop_detection import stamps
+from loopstop_detection.dialects import genai, openinference
+from loopstop_detection.dialects.attributes import count, name
+from loopstop_detection.findings import Finding, Stop
+from loopstop_detection.span import Span
+from loopstop_detection.step import Step
+
+DIALECTS: tuple[Callable[[Span, Step], bool], ...] = (genai.read, openinference.read)
+
+
+def read_step(span: Span) -> Step:
+    attributes, resource = span.attributes, span.resource
+    step = Step(
+        span.trace_id,
+        span.span_id,
+        span.parent_id,
+        start_ns=min(span.start_ns or span.end_ns, span.end_ns or span.start_ns),
+        end_ns=span.end_ns or span.start_ns,
+        error=span.error,
+        service=name(resource, "service.name"),
+        process=name(resource, "service.instance.id", "process.pid", "host.name"),
+        instrumentor=span.scope,
+        # Identity is read from every span: often only a root or an HTTP span carries it.
+        session=name(attributes, stamps.SESSION, "session.id"),
+        user=name(attributes, stamps.USER, "enduser.id"),
+        agent=name(attributes, stamps.AGENT, "agent.name"),
+    )
+    if stamps.STREAM in attributes:
+        _read_stamps(span, step)
+    for read in DIALECTS:
+        if read(span, step):
+            break
+    return step
+
+
+def _read_stamps(span: Span, step: Step) -> None:
+    attributes = span.attributes
+    run, sequence = name(attributes, stamps.RUN), count(attributes, stamps.SEQUENCE)
+    if not run or not sequence:
+        return
+    path = attributes.get(stamps.AGENT_PATH)
+    step.stamp = stamps.Stamp(
+        run=run,
+        branch=name(attributes, stamps.BRANCH),
+        agent_path=tuple(map(str, path)) if isinstance(path, list | tuple) else (),
+        stream=name(attributes, stamps.STREAM),
+        sequence=sequence,
+        observing=span.resource.get(stamps.MODE) == "observe",
+    )
+    # A record that cannot be read is still a span, and still holds its place in the sequence.
+    with suppress(ValidationError):
+        if finding := name(attributes, stamps.FINDING):
+            step.finding = Finding.model_validate_json(finding)
+        if stop := name(attributes, stamps.STOP):
+            step.stop = Stop.model_validate_json(stop)

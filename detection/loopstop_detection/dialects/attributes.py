@@ -1,0 +1,56 @@
+"""Reading attributes whose types cannot be trusted."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from loopstop_detection.span import Attributes
+from loopstop_detection.text import canonical, digest, encodable, parse_json
+
+_MAX_COUNT = 2**40
+
+
+def name(attributes: Attributes, *keys: str) -> str:
+    """The first of these attributes that can serve as a name or id."""
+    for key in keys:
+        value = attributes.get(key)
+        if isinstance(value, str):
+            if value:
+                return encodable(value)
+        elif isinstance(value, int) and not isinstance(value, bool):
+            return str(value)
+    return ""
+
+
+def count(attributes: Attributes, *keys: str) -> int | None:
+    """The first of these attributes that is a plausible count."""
+    for key in keys:
+        value = attributes.get(key)
+        if isinstance(value, str) and value.isdecimal() and len(value) < 16:
+            value = int(value)
+        if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _MAX_COUNT:
+            return int(value)
+    return None
+
+
+def records(value: object) -> list[Mapping[str, Any]]:
+    """The objects in a list that came either structured or as JSON text."""
+    if isinstance(value, str):
+        value = parse_json(value)
+    return [item for item in value if isinstance(item, Mapping)] if isinstance(value, list | tuple) else []
+
+
+def numbered(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
+    """Undo flattening: `prefix.0.a` and `prefix.1.a` become two records with the key `a`."""
+    found: dict[int, dict[str, Any]] = {}
+    start = len(prefix) + 1
+    for key, value in attributes.items():
+        if key.startswith(prefix):
+            index, _, rest = key[start:].partition(".")
+            if index.isdecimal() and len(index) < 10:
+                found.setdefault(int(index), {})[rest] = value
+    return [found[index] for index in sorted(found)]
+
+
+def media(part: object) -> str:
+    """Text that stands for an image or a file, so that two of them differ."""
+    return f"[media {digest(canonical(part) or ''):x}]"

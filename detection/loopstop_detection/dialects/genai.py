@@ -1,0 +1,56 @@
+"""OpenTelemetry's GenAI conventions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from loopstop_detection.dialects.attributes import count, media, name, records
+from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn
+from loopstop_detection.span import Span
+from loopstop_detection.step import Kind, Step
+from loopstop_detection.text import canonical
+
+_MODEL_OPERATIONS = frozenset({"chat", "generate_content", "text_completion"})
+
+
+def read(span: Span, step: Step) -> bool:
+    attributes = span.attributes
+    operation = name(attributes, "gen_ai.operation.name")
+    if operation in _MODEL_OPERATIONS:
+        step.kind = Kind.MODEL
+        step.model = name(attributes, "gen_ai.response.model", "gen_ai.request.model")
+        step.input_tokens = count(attributes, "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens")
+        step.output_tokens = count(attributes, "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens")
+        if sent := records(attributes.get("gen_ai.input.messages")):
+            step.turn = Turn.of([_message(record) for record in sent])
+        if said := records(attributes.get("gen_ai.output.messages")):
+            step.reply = _message(said[0])
+    elif operation == "execute_tool":
+        step.call_tool(
+            name(attributes, "gen_ai.tool.name") or span.name.removeprefix("execute_tool "),
+            name(attributes, "gen_ai.transfer.target.name"),
+        )
+        step.call_id = name(attributes, "gen_ai.tool.call.id")
+        step.arguments = canonical(attributes.get("gen_ai.tool.call.arguments"))
+        step.result = canonical(attributes.get("gen_ai.tool.call.result"))
+    elif operation in ("invoke_agent", "invoke_workflow"):
+        step.kind = Kind.AGENT
+    else:
+        return False
+    return True
+
+
+def _message(record: Mapping[str, Any]) -> Message:
+    texts, calls, results = [], [], []
+    for part in records(record.get("parts")):
+        match part.get("type"):
+            case "text":
+                texts.append(str(part.get("content") or ""))
+            case "tool_call":
+                calls.append(ToolCall(name(part, "id"), name(part, "name"), part.get("arguments")))
+            case "tool_call_response":
+                results.append(ToolResult(name(part, "id"), part.get("response", part.get("result"))))
+            case "reasoning":
+                pass
+            case _:
+                texts.append(media(part))
+    return Message(name(record, "role"), "".join(texts), calls, results)

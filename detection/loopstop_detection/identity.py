@@ -1,0 +1,79 @@
+"""Which session a step belongs to."""
+
+from collections.abc import Callable
+
+from loopstop_detection.continuations import Continuations
+from loopstop_detection.messages import Links
+from loopstop_detection.recent import Recent
+from loopstop_detection.step import Step
+from loopstop_detection.text import digest
+
+
+class SessionIndex:
+    """An explicit id names a session. Failing that, a trace is one, with the traces that continue it.
+
+    A trace's id stands in for its session until more is known. It then becomes an alias, and `on_alias`
+    hears of it. Two explicit ids are never joined.
+    """
+
+    def __init__(self, limit: int, on_alias: Callable[[str, str], None] | None = None) -> None:
+        self._on_alias = on_alias
+        self._aliases: Recent[str, str] = Recent(limit)
+        self._explicit: Recent[str, None] = Recent(limit)
+        # One trace may hold many conversations, and some instrumentors name them on model spans only.
+        self._by_parent: Recent[str, str] = Recent(limit)
+        self._replies: Continuations[str] = Continuations(limit)
+        self._early_requests: Continuations[str] = Continuations(limit)
+
+    def learn(self, step: Step) -> None:
+        """Take in what this step says about identity. Steps may come in any order, but each only once."""
+        if step.session:
+            self._explicit[step.session] = None
+            self._join(step.trace_id, step.session)
+            if step.parent_id and self.resolve(step.trace_id) != step.session:
+                self._by_parent[step.trace_id + step.parent_id] = step.session
+        elif step.turn:
+            self._follow_messages(step)
+
+    def session_of(self, step: Step) -> str:
+        return (
+            step.session or self._by_parent.get(step.trace_id + step.parent_id) or self.resolve(step.trace_id)
+        )
+
+    def resolve(self, name: str) -> str:
+        passed = []
+        while target := self._aliases.get(name):
+            passed.append(name)
+            name = target
+        for alias in passed:
+            self._aliases[alias] = name
+        return name
+
+    def _follow_messages(self, step: Step) -> None:
+        assert step.turn
+        continues = _within(step.service, step.turn.continues)
+        if earlier := self._replies.claim(continues):
+            self._join(step.trace_id, earlier)
+        elif continues:
+            self._early_requests.offer(continues, step.trace_id)
+        # A request that failed leaves the conversation where it was, for its retry to continue.
+        leaves = _within(step.service, step.turn.history.links(step.reply)) if step.reply else continues
+        if step.reply and (later := self._early_requests.claim(leaves)):
+            self._join(later, step.trace_id)
+        elif leaves:
+            self._replies.offer(leaves, step.trace_id)
+
+    def _join(self, name: str, other: str) -> None:
+        alias, session = self.resolve(name), self.resolve(other)
+        if alias in self._explicit:
+            alias, session = session, alias
+        if alias == session or alias in self._explicit:
+            return
+        self._aliases[alias] = session
+        if self._on_alias:
+            self._on_alias(alias, session)
+
+
+def _within(service: str, links: Links) -> Links:
+    salt = digest(service)
+    return tuple(link ^ salt for link in links)

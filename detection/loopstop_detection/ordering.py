@@ -1,0 +1,113 @@
+"""Putting one session's steps in the order that they happened, and saying where some are missing."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from loopstop_detection.recent import Recent
+from loopstop_detection.step import CALLS, Step
+
+# How long a step waits for earlier ones to overtake it, in seconds.
+UNSTAMPED_WAIT = 1.5
+SEVERAL_STREAMS_WAIT = 0.15
+GAP_WAIT = 5.0
+
+_CLOCK_JUMP_NS = 3600 * 10**9
+_SOURCES = 1024
+
+
+class Gap:
+    """Steps are missing here, so what came before says nothing about what follows."""
+
+
+@dataclass(slots=True)
+class _Stream:
+    expected: int = 1
+    last_end_ns: int = 0
+    early: dict[int, Step] = field(default_factory=dict)
+    give_up_at: float = 0.0
+
+
+def position(step: Step) -> tuple[int, int, str]:
+    """Steps are taken as they end, which is when their spans can first be seen; a child before its parent."""
+    return (step.end_ns, -step.start_ns, step.span_id)
+
+
+class ReorderBuffer:
+    """Stamped steps follow their sequence numbers. Others wait a moment, and follow their clocks.
+
+    A step that comes after its place has been passed is left out: only a replay can use it.
+    """
+
+    def __init__(self) -> None:
+        self._ready: list[tuple[tuple[int, int, str], int, float, Step | Gap]] = []
+        self._arrivals = count()
+        self._streams: Recent[str, _Stream] = Recent(_SOURCES)
+        self._broken: dict[str, _Stream] = {}
+        self._taken_until: Recent[tuple[str, str], int] = Recent(_SOURCES)
+
+    def add(self, step: Step, now: float) -> None:
+        if step.stamp is None:
+            heapq.heappush(self._ready, (position(step), next(self._arrivals), now + UNSTAMPED_WAIT, step))
+            return
+        name = step.stamp.stream
+        stream = self._streams[name] = self._broken.get(name) or self._streams.get(name) or _Stream()
+        if step.stamp.sequence >= stream.expected:
+            stream.early[step.stamp.sequence] = step
+            self._advance(name, stream, now)
+
+    def absorb(self, other: "ReorderBuffer") -> None:
+        """Take over the waiting steps of a session that turned out to be this one."""
+        for place, _, due, item in other._ready:
+            heapq.heappush(self._ready, (place, next(self._arrivals), due, item))
+
+    def next_due(self) -> float | None:
+        times = [stream.give_up_at for stream in self._broken.values()]
+        if self._ready:
+            times.append(self._ready[0][2])
+        return min(times, default=None)
+
+    def take(self, now: float) -> Iterator[Step | Gap]:
+        for name, stream in list(self._broken.items()):
+            if stream.give_up_at <= now:
+                for sequence in sorted(stream.early):
+                    if sequence != stream.expected:
+                        self._enqueue(stream, Gap(), stream.early[sequence].end_ns, now)
+                    step = stream.early.pop(sequence)
+                    self._enqueue(stream, step, step.end_ns, now)
+                    stream.expected = sequence + 1
+                del self._broken[name]
+        while self._ready and self._ready[0][2] <= now:
+            item = heapq.heappop(self._ready)[3]
+            if isinstance(item, Gap) or item.stamp or item.kind not in CALLS:
+                yield item
+            else:
+                yield from self._unless_late(item)
+
+    def _advance(self, name: str, stream: _Stream, now: float) -> None:
+        due = now + (SEVERAL_STREAMS_WAIT if len(self._streams) > 1 else 0)
+        while step := stream.early.pop(stream.expected, None):
+            self._enqueue(stream, step, step.end_ns, due)
+            stream.expected += 1
+            self._broken.pop(name, None)
+        if stream.early and name not in self._broken:
+            self._broken[name] = stream
+            stream.give_up_at = now + GAP_WAIT
+
+    def _enqueue(self, stream: _Stream, item: Step | Gap, end_ns: int, due: float) -> None:
+        # Within a stream the numbers decide, even where its clock steps back.
+        stream.last_end_ns = max(stream.last_end_ns + 1, end_ns)
+        heapq.heappush(self._ready, ((stream.last_end_ns, 0, ""), next(self._arrivals), due, item))
+
+    def _unless_late(self, step: Step) -> Iterator[Step | Gap]:
+        # Each process is held to its own clock: batching and skew put one always behind another.
+        source = (step.service, step.process)
+        behind_ns = self._taken_until.get(source, 0) - step.end_ns
+        if behind_ns > 0:
+            yield Gap()
+            # One span dated years ahead must not make every later one late.
+            if behind_ns < _CLOCK_JUMP_NS:
+                return
+        self._taken_until[source] = step.end_ns
+        yield step

@@ -1,0 +1,41 @@
+"""The report on one session."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from loopstop_detection.findings import Finding, Stop
+
+Verdict = Literal["ok", "warn", "kill"]
+
+
+class Report(BaseModel):
+    session_id: str
+    verdict: Verdict = Field(description="The strongest action among `findings`.")
+    llm_calls: int
+    tool_calls: int
+    handoffs: int
+    input_tokens: int | None
+    output_tokens: int | None
+    findings: list[Finding] = Field(description="What the policy finds in all the spans that are here now.")
+    runs: int
+    spans: int
+    services: list[str]
+    started_at: datetime
+    ended_at: datetime
+    live_findings: list[Finding] = Field(description="What was found at the time, by an agent or the server.")
+    stops: list[Stop] = Field(description="Each time that an agent refused to go on.")
+    notes: list[str] = Field(description="What could not be checked, and why.")
+
+
+def verdict(findings: list[Finding]) -> Verdict:
+    actions = {finding.action.value for finding in findings}
+    return "kill" if "kill" in actions else "warn" if actions else "ok"
+
+
+def each_once(findings: list[Finding]) -> list[Finding]:
+    first: dict[str, Finding] = {}
+    for finding in findings:
+        first.setdefault(finding.id, finding)
+    return list(first.values())

@@ -1,0 +1,32 @@
+"""The attributes that Loopstop's own library puts on spans."""
+
+from dataclasses import dataclass
+
+SESSION = "gen_ai.conversation.id"
+USER = "user.id"
+AGENT = "gen_ai.agent.name"
+AGENT_PATH = "loopstop.agent.path"
+RUN = "loopstop.run.id"
+BRANCH = "loopstop.branch.id"
+STREAM = "loopstop.stream.id"
+SEQUENCE = "loopstop.stream.sequence"
+FINDING = "loopstop.finding"
+STOP = "loopstop.stop"
+# On the resource.
+MODE = "loopstop.mode"
+
+
+@dataclass(slots=True, frozen=True)
+class Stamp:
+    """Where a span belongs, as told by the process that made it.
+
+    A stream is one process's spans of one session, numbered from 1 as they end. Numbers given at the start
+    could not tell a lost span from one that is still open.
+    """
+
+    run: str
+    branch: str
+    agent_path: tuple[str, ...]
+    stream: str
+    sequence: int
+    observing: bool = False

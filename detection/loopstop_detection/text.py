@@ -1,0 +1,70 @@
+"""Comparing and showing text from traces, which may be anything at all."""
+
+import json
+import re
+from typing import Any
+
+import orjson
+import xxhash
+
+_PLACEHOLDERS = frozenset({"__REDACTED__", "<REDACTED>", "[REDACTED]"})
+# orjson reads an integer past 64 bits as a float, which would make two long ids equal.
+_LONG_NUMBER = re.compile(r"\d{19}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def digest(*parts: str) -> int:
+    return xxhash.xxh3_64_intdigest("\x1f".join(parts).encode("utf-8", "surrogatepass"))
+
+
+def parse_json(text: str) -> Any:
+    """The value that this text holds, or None if it is not JSON."""
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return _parse_leniently(text)
+
+
+def _parse_leniently(text: str) -> Any:
+    """Python's parser is slower, but takes the lone surrogates and NaN that Python's writer emits."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def canonical(value: object) -> str | None:
+    """One spelling for one content, whatever its key order and spacing. None when it was not captured."""
+    if isinstance(value, str):
+        if value in _PLACEHOLDERS:
+            return None
+        if not value.lstrip().startswith(("{", "[")):
+            return value
+        parsed = _parse_leniently(value) if _LONG_NUMBER.search(value) else parse_json(value)
+        if parsed is None:
+            return value
+        value = parsed
+    if value is None:
+        return None
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+    except TypeError:
+        pass
+    try:
+        return json.dumps(value, sort_keys=True, separators=(",", ":"), default=repr)
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
+def encodable(text: str) -> str:
+    """The text without lone surrogates, which protobuf, ClickHouse and UTF-8 all refuse."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def printable(text: str, limit: int | None = None) -> str:
+    """The text on one line, with control characters spelled out so that no terminal obeys them."""
+    if limit is not None and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
