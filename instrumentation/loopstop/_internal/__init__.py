@@ -1,0 +1,1 @@
+"""Not public: anything here may change in any release."""

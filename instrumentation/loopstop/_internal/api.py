@@ -1,0 +1,174 @@
+"""The functions that `import loopstop` shows."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
+
+from loopstop._internal import lifecycle
+from loopstop._internal.errors import AgentKilled, kill_within, shielded
+
+if TYPE_CHECKING:
+    from loopstop._internal.tool_call import ToolCall
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def init(
+    *,
+    url: str | None = None,
+    token: str | None = None,
+    policy: str | os.PathLike[str] | None = None,
+    service: str | None = None,
+    observe: bool | None = None,
+    record: str | os.PathLike[str] | None = None,
+    fail_closed: bool | None = None,
+) -> None:
+    """Trace this process's model calls, and stop its agents when they loop or are told to.
+
+    What is not given comes from the environment. Raises ValueError for a setting that cannot work.
+
+    Args:
+        url: The server, or "off". By default, the one at 127.0.0.1:4318 is used if it is there.
+        token: The server's token.
+        policy: A preset's name or a TOML file.
+        service: This program's name in reports and orders. By default, the script's name.
+        observe: Report loops but stop none. An operator's order still holds.
+        record: A file to add spans to, for `loopstop analyze`.
+        fail_closed: Refuse all work while the server cannot be reached.
+    """
+    from loopstop._internal import recording
+    from loopstop._internal.settings import read_settings
+
+    settings = read_settings(url, token, policy, service, observe, record, fail_closed)
+    if settings.record:
+        recording.prepare(settings.record)
+    lifecycle.configure(settings)
+
+
+class Session:
+    """What `loopstop.session()` returns, for one `with` or `async with`. Inside it, `id` is set."""
+
+    __module__ = "loopstop"
+
+    def __init__(self, session_id: str, user: str, agent: str, parent: Mapping[str, str] | None) -> None:
+        self.id = session_id
+        self._details = (user, agent, parent)
+        self._close: Callable[[BaseException | None], None] | None = None
+
+    def __enter__(self) -> Self:
+        with shielded("opening a session"):
+            from loopstop._internal.conversations import current_scope
+            from loopstop._internal.scopes import open_block
+
+            self._outer = current_scope.get()
+            scope, self._close = open_block(lifecycle.runtime(), self.id, *self._details)
+            self.id = scope.session_id
+            current_scope.set(scope)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        killed = kill_within(error)
+        if self._close:
+            from loopstop._internal.conversations import current_scope
+
+            # Not `reset`, which raises where a framework leaves the block in another context.
+            current_scope.set(self._outer)
+            with shielded("closing a session"):
+                self._close(killed or error)
+        if killed and not isinstance(error, AgentKilled):
+            raise killed from None
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+
+def session(
+    id: str | None = None,  # noqa: A002
+    user: str | None = None,
+    *,
+    agent: str | None = None,
+    parent: Mapping[str, str] | None = None,
+) -> Session:
+    """Name the work in a `with` block, so that it can be found and stopped by that name.
+
+    Args:
+        id: The session. By default that of `parent` or of the block around this one, or else a new one.
+        user: Whom the work is for.
+        agent: Who does it. By default, the service.
+        parent: The headers of a request that was sent with `context_headers()`. The work then belongs to
+            the sender's session and run.
+    """
+    return Session(_text(id), _text(user), _text(agent), parent)
+
+
+def context_headers() -> dict[str, str]:
+    """Headers to send with work for another process, which gives them to `session(parent=...)`."""
+    with shielded("making headers"):
+        from loopstop._internal.scopes import to_headers
+
+        return to_headers(lifecycle.runtime())
+    return {}
+
+
+@overload
+def tool(function: Callable[P, R], /) -> Callable[P, R]: ...
+@overload
+def tool(*, name: str) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Callable[..., Any]:
+    """Trace a function as a tool, and refuse to run it after a kill. `name` is what the model calls it."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        tool_name = name or getattr(function, "__name__", type(function).__name__)
+
+        @functools.wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            call = _start_tool(tool_name, function, args, kwargs)
+            with call.running():
+                call.returned(result := function(*args, **kwargs))
+            return result
+
+        @functools.wraps(function)
+        async def guarded_async(*args: Any, **kwargs: Any) -> Any:
+            with shielded("waiting for orders"):
+                await lifecycle.runtime().gate.await_orders_async()
+            call = _start_tool(tool_name, function, args, kwargs)
+            with call.running():
+                call.returned(result := await function(*args, **kwargs))
+            return result
+
+        return guarded_async if inspect.iscoroutinefunction(function) else guarded
+
+    return decorate(function) if function else decorate
+
+
+def _start_tool(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> "ToolCall":
+    from loopstop._internal.tool_call import ToolCall
+
+    call = ToolCall()
+    with shielded("starting a tool call"):
+        call.start(lifecycle.runtime(), name, _named_arguments(function, args, kwargs))
+    return call
+
+
+def _named_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any] | None:
+    try:
+        named = inspect.signature(function).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return None
+    return {key: id(value) if key in ("self", "cls") else value for key, value in named.items()}
+
+
+def _text(value: object) -> str:
+    # Ids often come as a UUID or a number.
+    return "" if value is None else str(value)

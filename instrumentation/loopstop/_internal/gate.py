@@ -1,0 +1,105 @@
+"""The one place that decides whether an agent may go on."""
+
+import asyncio
+import threading
+
+from loopstop._internal.conversations import Conversation, current_scope
+from loopstop._internal.errors import AgentKilled, Unwind, logger
+from loopstop._internal.journal import Journal
+from loopstop._internal.link import Link
+from loopstop._internal.settings import Settings
+from loopstop_detection import stamps
+from loopstop_detection.findings import Stop
+from loopstop_detection.orders import Subject
+from loopstop_detection.text import printable
+
+# More than a retry decorator uses, so that only a loop with no end of its own meets an Unwind.
+REFUSALS_BEFORE_UNWIND = 10
+
+
+class Gate:
+    def __init__(
+        self,
+        settings: Settings,
+        lock: threading.RLock,
+        journal: Journal,
+        link: Link | None,
+        owns_process: bool,
+    ) -> None:
+        self._settings = settings
+        self._lock = lock
+        self._journal = journal
+        self._link = link
+        self._owns_process = owns_process
+
+    def await_orders(self) -> None:
+        if self._link and (seconds := self._link.seconds_to_wait()):
+            self._link.feed.tried.wait(seconds)
+
+    async def await_orders_async(self) -> None:
+        """The same wait, without holding up the host's event loop."""
+        if self._link and self._link.seconds_to_wait():
+            try:
+                loop = asyncio.get_running_loop()
+            except RuntimeError:
+                return  # Under trio, the wait falls to `await_orders`.
+            await loop.run_in_executor(None, self.await_orders)
+
+    def check(self, conversation: Conversation | None) -> None:
+        """Raise if this work is to stop. With no conversation, only orders on the whole process apply."""
+        with self._lock:
+            killed = self._verdict(conversation)
+            if killed is None:
+                return
+            if conversation is None:
+                self._acknowledge(killed)
+                raise killed
+            news = self._record(conversation, killed)
+        if news:
+            logger.warning("%s", killed)
+        if conversation.refusals > REFUSALS_BEFORE_UNWIND and self._unwind_is_caught():
+            raise Unwind(killed)
+        raise killed
+
+    def _verdict(self, conversation: Conversation | None) -> AgentKilled | None:
+        service = self._settings.service
+        subject = (
+            conversation.subject(service) if conversation else Subject(agent_path=(service,), service=service)
+        )
+        if conversation and (finding := conversation.session.kills.get(conversation.run)):
+            return AgentKilled(finding.message, session_id=subject.session, finding=finding)
+        for order in self._link.feed.reaching(subject) if self._link else ():
+            # Observing is about loops. A person's order holds whatever the mode.
+            if order.finding is None or self._settings.policy.mode == "enforce":
+                by = "" if order.finding else f" (ordered by {order.author})"
+                return AgentKilled(printable(order.reason + by), session_id=subject.session, order=order)
+        if self._settings.fail_closed and not (self._link and self._link.feed.connected):
+            return AgentKilled("its server is away, and it is set to fail closed", session_id=subject.session)
+        return None
+
+    def _record(self, conversation: Conversation, killed: AgentKilled) -> bool:
+        """Put a refusal on record. Returns whether it is the first for its run and cause."""
+        session = conversation.session
+        conversation.refusals += 1
+        session.last_refusal = str(killed)
+        stop = Stop(
+            reason=killed.reason,
+            run=conversation.run,
+            finding=killed.finding.id if killed.finding else None,
+            order=killed.order.id if killed.order else None,
+        ).model_dump_json()
+        if stop in session.told:
+            return False
+        session.told[stop] = None
+        self._journal.note(conversation, "loopstop.stop", {stamps.STOP: stop})
+        self._acknowledge(killed)
+        return True
+
+    def _acknowledge(self, killed: AgentKilled) -> None:
+        if self._link and killed.order:
+            self._link.acknowledge(killed.order, "stopped", killed.session_id)
+
+    def _unwind_is_caught(self) -> bool:
+        if (scope := current_scope.get()) and scope.in_block:
+            return True
+        return self._owns_process and threading.current_thread() is threading.main_thread()

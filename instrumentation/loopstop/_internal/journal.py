@@ -1,0 +1,155 @@
+"""Every finished span passes here: it is stamped, judged by the local engine, and queued for export."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import SpanContext, Status, StatusCode
+
+from loopstop._internal import tracing
+from loopstop._internal.conversations import Conversation
+from loopstop._internal.errors import logger
+from loopstop._internal.outbox import Outbox
+from loopstop_detection import stamps
+from loopstop_detection.dialects import read_step
+from loopstop_detection.findings import Action, Finding
+from loopstop_detection.span import Span
+from loopstop_detection.step import Step
+from loopstop_detection.text import encodable
+
+_SPAN_OVERHEAD_BYTES = 2048
+
+OnStep = Callable[[Step], None]
+
+
+class Journal:
+    def __init__(
+        self, lock: threading.RLock, resource: Resource, outboxes: list[Outbox[ReadableSpan]], enforce: bool
+    ) -> None:
+        self._lock = lock
+        self._resource = resource
+        self._outboxes = outboxes
+        self._enforce = enforce
+        self._waiting: deque[tuple[Conversation, str, ReadableSpan, int | None, OnStep | None]] = deque()
+        self._writing = False
+
+    def add(
+        self,
+        conversation: Conversation,
+        run: str,
+        span: ReadableSpan,
+        end_ns: int | None = None,
+        on_step: OnStep | None = None,
+    ) -> None:
+        with self._lock:
+            # A finding adds a span of its own, and the garbage collector can end a stream's span at any
+            # point. Either waits its turn rather than enter the engine halfway through a step.
+            self._waiting.append((conversation, run, span, end_ns, on_step))
+            if self._writing:
+                return
+            self._writing = True
+            try:
+                while self._waiting:
+                    self._write(*self._waiting.popleft())
+            finally:
+                self._writing = False
+
+    def note(
+        self,
+        conversation: Conversation,
+        name: str,
+        attributes: Mapping[str, Any],
+        start_ns: int | None = None,
+    ) -> None:
+        """Add a span that ends now."""
+        run, scope = conversation.run, conversation.scope
+        parent = conversation.reply_span or (scope.parent if scope else None)
+        routed = tracing.span_context(parent, lambda span: self.add(conversation, run, span))
+        tracing.tracer().start_span(name, routed, attributes=attributes, start_time=start_ns).end()
+
+    def _write(
+        self,
+        conversation: Conversation,
+        run: str,
+        span: ReadableSpan,
+        end_ns: int | None,
+        on_step: OnStep | None,
+    ) -> None:
+        session = conversation.session
+        session.sequence += 1
+        session.active_ns = time.time_ns()
+        stamped = self._stamped(conversation, run, span, end_ns)
+        size = sum(len(value) for value in (span.attributes or {}).values() if isinstance(value, str))
+        for outbox in self._outboxes:
+            outbox.put(stamped, size + _SPAN_OVERHEAD_BYTES)
+        step = read_step(_engine_span(stamped))
+        for finding in session.engine.observe(step):
+            self._found(conversation, finding)
+        if on_step:
+            on_step(step)
+
+    def _stamped(
+        self, conversation: Conversation, run: str, span: ReadableSpan, end_ns: int | None
+    ) -> ReadableSpan:
+        attributes = {
+            **(span.attributes or {}),
+            **({stamps.USER: conversation.user} if conversation.user else {}),
+            stamps.SESSION: conversation.session.id,
+            stamps.AGENT: conversation.agent_path[-1],
+            stamps.AGENT_PATH: conversation.agent_path,
+            stamps.RUN: run,
+            stamps.BRANCH: conversation.id,
+            stamps.STREAM: conversation.session.stream,
+            stamps.SEQUENCE: conversation.session.sequence,
+        }
+        status = span.status
+        return ReadableSpan(
+            name=encodable(span.name),
+            context=span.context,
+            parent=span.parent,
+            resource=self._resource,
+            attributes={key: encodable(v) if isinstance(v, str) else v for key, v in attributes.items()},
+            kind=span.kind,
+            status=Status(status.status_code, encodable(status.description))
+            if status.description
+            else status,
+            start_time=span.start_time,
+            end_time=end_ns or span.end_time,
+            instrumentation_scope=span.instrumentation_scope,
+        )
+
+    def _found(self, conversation: Conversation, finding: Finding) -> None:
+        session = conversation.session
+        stops = self._enforce and finding.action is Action.KILL
+        for run in finding.runs if stops else ():
+            session.kills[run] = finding
+        if finding.id in session.told:
+            return
+        session.told[finding.id] = None
+        self.note(conversation, "loopstop.finding", {stamps.FINDING: finding.model_dump_json()})
+        if not stops:
+            lead = "would have stopped this agent" if finding.action is Action.KILL else "warns"
+            logger.warning("Loopstop %s: %s.", lead, finding.message)
+
+
+def _engine_span(span: ReadableSpan) -> Span:
+    assert span.context
+    return Span(
+        trace_id=f"{span.context.trace_id:032x}",
+        span_id=_span_id(span.context),
+        parent_id=_span_id(span.parent),
+        name=span.name,
+        start_ns=span.start_time or 0,
+        end_ns=span.end_time or 0,
+        attributes=span.attributes or {},
+        resource=span.resource.attributes,
+        error=span.status.status_code is StatusCode.ERROR,
+    )
+
+
+def _span_id(span: SpanContext | None) -> str:
+    return f"{span.span_id:016x}" if span else ""

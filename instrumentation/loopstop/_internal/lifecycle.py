@@ -1,0 +1,87 @@
+"""Starting the runtime when it is first needed, and again after a fork.
+
+Every Python under `loopstop run` loads this, agent or not, so all that is heavy is imported late.
+"""
+
+import atexit
+import os
+import threading
+from functools import cache
+from typing import TYPE_CHECKING
+
+from loopstop._internal import adapters
+from loopstop._internal.errors import warn_once
+
+if TYPE_CHECKING:
+    from loopstop._internal.runtime import Runtime
+    from loopstop._internal.settings import Settings
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.settings: Settings | None = None
+        self.runtime: Runtime | None = None
+        # True under `loopstop run`, where a kill that nothing catches is ours to turn into an exit.
+        self.owned = False
+
+
+_process = _Process()
+
+
+def own_process() -> None:
+    _process.owned = True
+    _install()
+
+
+def configure(settings: "Settings") -> None:
+    with _process.lock:
+        if settings != _process.settings:
+            _close()
+            _process.settings, _process.runtime = settings, None
+    runtime()
+
+
+def runtime() -> "Runtime":
+    if running := _process.runtime:
+        return running
+    from loopstop._internal.runtime import Runtime
+
+    with _process.lock:
+        if _process.runtime is None:
+            _process.settings = _process.settings or _settings_from_environment()
+            _process.runtime = Runtime(_process.settings, _process.owned)
+        running = _process.runtime
+    _install()
+    return running
+
+
+def _settings_from_environment() -> "Settings":
+    from loopstop._internal.settings import Settings, read_settings
+    from loopstop_detection.policy import Policy
+
+    try:
+        return read_settings()
+    except ValueError as error:
+        # Nobody called `init()`, so there is no good place to raise. Other rules might kill healthy work.
+        warn_once("settings", f"Loopstop only observes, with no server, because {error}.")
+        return Settings(Policy(mode="observe"), service="python")
+
+
+@cache
+def _install() -> None:
+    atexit.register(_close)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget_parent)
+    adapters.install_on_import()
+
+
+def _close() -> None:
+    if _process.runtime:
+        _process.runtime.close()
+
+
+def _forget_parent() -> None:
+    # The parent's threads did not come along, and its locks may have been held.
+    _process.lock = threading.RLock()
+    _process.runtime = None

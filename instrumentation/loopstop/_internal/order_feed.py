@@ -1,0 +1,118 @@
+"""The agent's end of the push stream."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+import requests
+from pydantic import ValidationError
+
+from loopstop._internal.client import Client, ServerError
+from loopstop._internal.errors import shielded
+from loopstop_detection.orders import Order, StandingOrders, Subject
+
+# Three missed heartbeats.
+_SILENCE_SECONDS = 30
+_FIRST_RETRY_SECONDS = 0.1
+_LONGEST_RETRY_SECONDS = 4.0
+
+
+class OrderFeed:
+    """Holds the orders last heard, which stay in force while the server is away, until they expire."""
+
+    def __init__(
+        self, client: Client, on_order: Callable[[Order], None], on_trouble: Callable[[str], None]
+    ) -> None:
+        # Set when the standing orders have come, or the first try to get them has failed.
+        self.tried = threading.Event()
+        self.connected = False
+        self.ever_connected = False
+        self._client = client
+        self._on_order = on_order
+        self._on_trouble = on_trouble
+        self._lock = threading.Lock()
+        self._orders = StandingOrders()
+        self._server_ahead_seconds = 0.0
+        self._closed = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="loopstop orders", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def reaching(self, subject: Subject) -> list[Order]:
+        with self._lock:
+            return self._orders.reaching(subject, self._now())
+
+    def _now(self) -> datetime:
+        return datetime.fromtimestamp(time.time() + self._server_ahead_seconds, UTC)
+
+    def _run(self) -> None:
+        retry_seconds = _FIRST_RETRY_SECONDS
+        while not self._closed.is_set():
+            with shielded("listening for orders"):
+                trouble = self._listen()
+                if not self._closed.is_set():
+                    self._on_trouble(trouble)
+            if self.connected:
+                retry_seconds = _FIRST_RETRY_SECONDS
+            self.connected = False
+            self.tried.set()
+            # Spread out, so that a fleet does not come back all at once. The host's `random` is left alone.
+            self._closed.wait(retry_seconds * secrets.SystemRandom().uniform(0.5, 1))
+            retry_seconds = min(2 * retry_seconds, _LONGEST_RETRY_SECONDS)
+
+    def _listen(self) -> str:
+        """Follow the stream for as long as it lasts, and say what ended it."""
+        try:
+            with self._client.request("GET", "/api/v1/push", _SILENCE_SECONDS, stream=True) as response:
+                if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
+                    return f"what answers at {self._client.url} is not Loopstop"
+                for name, data in self._events(response):
+                    self._apply(name, data)
+        except ServerError as error:
+            return str(error)
+        except requests.RequestException:
+            pass
+        return f"the connection to {self._client.url} was lost"
+
+    def _events(self, response: requests.Response) -> Iterator[tuple[str, Any]]:
+        name = ""
+        # The stream is chunked, so a read returns what has come and does not wait to be filled.
+        for line in response.iter_lines(chunk_size=1 << 16):
+            if self._closed.is_set():
+                return
+            field, _, value = line.partition(b": ")
+            if field == b"event":
+                name = value.decode()
+            elif field == b"data" and name in ("standing", "order", "release"):
+                yield name, orjson.loads(value)
+            elif line.startswith(b":"):
+                with self._lock:
+                    self._orders.current(self._now())
+
+    def _apply(self, name: str, data: Any) -> None:
+        orders = []
+        for record in data["orders"]:
+            # An order that a newer server matches in a way unknown here is not for us to guess at.
+            with suppress(ValidationError):
+                orders.append(Order.model_validate(record))
+        with self._lock:
+            self._server_ahead_seconds = data["now"] - time.time()
+            if name == "standing":
+                self._orders = StandingOrders()
+            for order in orders:
+                if name == "release":
+                    self._orders.remove(order.id)
+                else:
+                    self._orders.add(order)
+        self.connected = self.ever_connected = True
+        self.tried.set()
+        for order in orders if name != "release" else ():
+            self._on_order(order)

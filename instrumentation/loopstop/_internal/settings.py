@@ -1,0 +1,93 @@
+"""What the library is to do, from arguments first and the environment second."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from loopstop_detection.policy import PRESETS, Policy, PolicyError, parse_policy
+
+DEFAULT_URL = "http://127.0.0.1:4318"
+NO_SERVER = "off"
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Settings:
+    policy: Policy
+    service: str
+    # None means no server at all.
+    url: str | None = None
+    # With no URL given, a server is used if one is at the default address, and not missed if none is.
+    url_is_default: bool = False
+    token: str | None = None
+    record: Path | None = None
+    fail_closed: bool = False
+
+
+def read_settings(
+    url: str | None = None,
+    token: str | None = None,
+    policy: StrPath | None = None,
+    service: str | None = None,
+    observe: bool | None = None,
+    record: StrPath | None = None,
+    fail_closed: bool | None = None,
+) -> Settings:
+    """Raises ValueError, with a message for the user, for a setting that cannot work."""
+    rules = load_policy(policy or os.environ.get("LOOPSTOP_POLICY") or "default")
+    if _flag("LOOPSTOP_OBSERVE") if observe is None else observe:
+        rules = rules.model_copy(update={"mode": "observe"})
+    url = url or os.environ.get("LOOPSTOP_URL")
+    record = record or os.environ.get("LOOPSTOP_RECORD")
+    return Settings(
+        policy=rules,
+        service=service or os.environ.get("OTEL_SERVICE_NAME") or _service_of_program(),
+        url=None if url == NO_SERVER else checked_url(url or DEFAULT_URL),
+        url_is_default=not url,
+        token=token or os.environ.get("LOOPSTOP_TOKEN") or None,
+        record=Path(record).absolute() if record else None,
+        fail_closed=_flag("LOOPSTOP_FAIL_CLOSED") if fail_closed is None else fail_closed,
+    )
+
+
+def load_policy(name_or_file: StrPath) -> Policy:
+    if isinstance(name_or_file, str) and name_or_file in PRESETS:
+        return PRESETS[name_or_file]
+    try:
+        return parse_policy(Path(name_or_file).read_bytes())
+    except FileNotFoundError:
+        raise PolicyError(
+            f"the policy {name_or_file} is no file and no preset ({', '.join(PRESETS)})"
+        ) from None
+    except OSError as error:
+        raise PolicyError(f"cannot read the policy {name_or_file}: {error.strerror}") from None
+    except PolicyError as error:
+        raise PolicyError(f"cannot use the policy {name_or_file}: {error}") from None
+
+
+def checked_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        sound = False
+    if not sound:
+        raise ValueError(f"the server's URL must look like {DEFAULT_URL}, not '{url}'")
+    return url.rstrip("/")
+
+
+def _flag(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def _service_of_program() -> str:
+    for attribute in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(","):
+        key, _, value = attribute.partition("=")
+        if key.strip() == "service.name" and value.strip():
+            return value.strip()
+    program = Path(sys.argv[0] if sys.argv else "")
+    name = program.parent.name if program.stem == "__main__" else program.stem
+    return name if name and not name.startswith("-") else "python"
