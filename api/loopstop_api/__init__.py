@@ -1,0 +1,1 @@
+"""The server: OTLP endpoints, the control and query API, and the push stream."""

@@ -1,0 +1,51 @@
+"""OTLP over gRPC. Handlers take raw bytes, so that decoding stays off the event loop."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from loopstop_api.access import WRONG_TOKEN, token_fits
+from loopstop_api.otlp_answers import DECLINED, DeclinedSignal, traces_answer
+from loopstop_processor.errors import BadTrace, Unavailable
+from loopstop_processor.otlp.batch import from_protobuf
+from loopstop_processor.pipeline import MAX_BODY_BYTES, Pipeline
+
+_TRACE_SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
+
+
+def create_server(pipeline: Pipeline, token: str | None) -> grpc.aio.Server:
+    async def traces(body: bytes) -> Message:
+        return traces_answer(await asyncio.wrap_future(pipeline.submit(body, from_protobuf)))
+
+    services = [_service(_TRACE_SERVICE, traces, token)] + [
+        _service(signal.grpc_service, partial(_decline, signal), token) for signal in DECLINED
+    ]
+    # By default gRPC shares a port with whoever holds it, and spans would be split between two servers.
+    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
+    return grpc.aio.server(handlers=services, options=options)
+
+
+async def _decline(signal: DeclinedSignal, body: bytes) -> Message:
+    try:
+        return await asyncio.to_thread(lambda: signal.answer(signal.request.FromString(body)))
+    except DecodeError:
+        raise BadTrace(f"it is not an OTLP {signal.name} request") from None
+
+
+def _service(name: str, handle: Callable[[bytes], Awaitable[Message]], token: str | None) -> Any:
+    async def export(body: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
+        metadata: dict[str, Any] = dict(list(context.invocation_metadata() or ()))
+        if token and not token_fits(token, metadata.get("authorization", "")):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
+        try:
+            return (await handle(body)).SerializeToString()
+        except BadTrace as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the body was refused: {error}")
+        except Unavailable as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+    return grpc.method_handlers_generic_handler(name, {"Export": grpc.unary_unary_rpc_method_handler(export)})

@@ -1,0 +1,96 @@
+"""OTLP over HTTP. Every answer, an error too, is in the encoding of its request."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError, Message
+from google.rpc import code_pb2, status_pb2
+from starlette.requests import ClientDisconnect
+
+from loopstop_api.otlp_answers import DECLINED, DeclinedSignal, traces_answer
+from loopstop_detection.text import printable
+from loopstop_processor.errors import BadTrace, TooLarge, Unavailable
+from loopstop_processor.otlp.batch import from_protobuf
+from loopstop_processor.otlp.compression import inflate
+from loopstop_processor.otlp.json_encoding import from_json
+from loopstop_processor.pipeline import MAX_BODY_BYTES, Pipeline
+
+_JSON = "application/json"
+_PROTOBUF = "application/x-protobuf"
+
+# Takes the body, whether it is JSON, and whether it is compressed.
+Handler = Callable[[bytes, bool, bool], Awaitable[Message]]
+
+
+def routes(pipeline: Pipeline) -> APIRouter:
+    async def traces(body: bytes, is_json: bool, compressed: bool) -> Message:
+        answer = pipeline.submit(body, from_json if is_json else from_protobuf, compressed)
+        return traces_answer(await asyncio.wrap_future(answer))
+
+    router = APIRouter(tags=["OTLP"])
+    router.post("/v1/traces", name="export_traces")(_endpoint(traces))
+    for signal in DECLINED:
+        decline = _endpoint(partial(_decline, signal))
+        router.post(f"/v1/{signal.name}", name=f"decline_{signal.name}")(decline)
+    return router
+
+
+async def _decline(signal: DeclinedSignal, body: bytes, is_json: bool, compressed: bool) -> Message:
+    def read() -> Message:
+        content = inflate(body, MAX_BODY_BYTES) if compressed else body
+        if is_json:
+            return json_format.Parse(content, signal.request(), ignore_unknown_fields=True)
+        return signal.request.FromString(content)
+
+    try:
+        return signal.answer(await asyncio.to_thread(read))
+    except (json_format.Error, DecodeError, UnicodeDecodeError):
+        raise BadTrace(f"it is not an OTLP {signal.name} request") from None
+
+
+def _endpoint(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
+        if media_type not in (_JSON, _PROTOBUF, "application/protobuf"):
+            wanted = f"{_PROTOBUF} or {_JSON}"
+            return _refusal(_JSON, 415, f"Content-Type must be {wanted}, not '{printable(media_type, 60)}'")
+        if encoding not in ("identity", "gzip", "deflate"):
+            cause = f"Content-Encoding must be gzip or deflate, not '{printable(encoding, 60)}'"
+            return _refusal(media_type, 415, cause)
+        try:
+            answer = await handle(await _body(request), media_type == _JSON, encoding != "identity")
+        except BadTrace as error:
+            status = 413 if isinstance(error, TooLarge) else 400
+            return _refusal(media_type, status, f"the body was refused: {error}")
+        except Unavailable as error:
+            # Not 429, which some versions of Python's exporter do not retry.
+            return _refusal(media_type, 503, str(error))
+        return _encode(media_type, answer)
+
+    return endpoint
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async for piece in request.stream():
+            body += piece
+            if len(body) > MAX_BODY_BYTES:
+                raise TooLarge(f"it is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+    except ClientDisconnect:
+        raise BadTrace("the sender hung up before its end") from None
+    return bytes(body)
+
+
+def _refusal(media_type: str, status: int, message: str) -> Response:
+    code = code_pb2.UNAVAILABLE if status == 503 else code_pb2.INVALID_ARGUMENT
+    return _encode(media_type, status_pb2.Status(code=code, message=message), status)
+
+
+def _encode(media_type: str, message: Message, status: int = 200) -> Response:
+    content = json_format.MessageToJson(message, indent=None) if media_type == _JSON else None
+    return Response(content or message.SerializeToString(), status, media_type=media_type)

@@ -1,0 +1,29 @@
+"""Routes that read sessions from the store."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Query
+
+from loopstop_detection.policy import Policy
+from loopstop_detection.text import printable
+from loopstop_processor.order_book import OrderBook
+from loopstop_processor.reports import StoredReport, stored_report
+from loopstop_processor.store.reader import Reader, SessionSummary
+
+
+def routes(reader: Reader, orders: OrderBook, policy: Policy) -> APIRouter:
+    router = APIRouter(prefix="/api/v1", tags=["sessions"])
+
+    @router.get("/sessions")
+    def latest_sessions(limit: Annotated[int, Query(ge=1, le=100_000)] = 50) -> list[SessionSummary]:
+        return reader.latest(limit)
+
+    @router.get("/sessions/{session_id:path}")
+    def session_report(session_id: str) -> StoredReport:
+        """The report on a session, found by its id or by the id of one of its traces."""
+        report = stored_report(session_id, reader, orders, policy)
+        if report is None:
+            raise HTTPException(404, f"there is no session '{printable(session_id, 80)}'")
+        return report
+
+    return router

@@ -1,0 +1,141 @@
+"""Wires the parts into one process, and takes them down in the opposite order."""
+
+import asyncio
+import errno
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+
+from loopstop._internal.addresses import is_loopback
+from loopstop_api import control, otlp_grpc, otlp_http, queries
+from loopstop_api.app import create_app
+from loopstop_api.push import Push
+from loopstop_detection.policy import Policy
+from loopstop_processor import data_folder
+from loopstop_processor.errors import CannotStart
+from loopstop_processor.order_book import OrderBook
+from loopstop_processor.pipeline import Pipeline
+from loopstop_processor.store.database import Database
+from loopstop_processor.store.reader import Reader
+from loopstop_processor.store.writer import Writer
+
+_DRAIN_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    host: str
+    port: int
+    grpc_port: int
+    data: Path
+    clickhouse: str | None
+    policy: Policy
+    token: str | None
+
+
+@dataclass(frozen=True)
+class Listening:
+    url: str
+    grpc_address: str
+    store: str
+
+
+def serve(settings: ServerSettings, on_ready: Callable[[Listening], None]) -> None:
+    """Serve until SIGINT or SIGTERM, then finish what was accepted. Raises CannotStart."""
+    if not settings.token and not is_loopback(settings.host):
+        raise CannotStart(
+            f"on {settings.host}, other machines could read traces and stop agents: "
+            "set LOOPSTOP_TOKEN to a secret, or listen on 127.0.0.1"
+        )
+    asyncio.run(_serve(settings, on_ready))
+
+
+async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]) -> None:
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(_bind(settings.host, settings.port, "--port"))
+        # gRPC reports a taken port with lines of its own and no cause, so the port is tried here first.
+        _bind(settings.host, settings.grpc_port, "--grpc-port").close()
+        stack.enter_context(data_folder.held(settings.data))
+
+        orders = stack.enter_context(closing(OrderBook(settings.data / "orders.sqlite3")))
+        database = Database(settings.data / "clickhouse", settings.clickhouse)
+        reader = stack.enter_context(closing(Reader(database.prepare())))
+        writer = stack.enter_context(closing(Writer(database.connect())))
+        pipeline = stack.enter_context(closing(Pipeline(settings.policy, orders, writer)))
+        control_threads = stack.enter_context(ThreadPoolExecutor(4, "loopstop-control"))
+        push = Push(orders)
+
+        grpc_server = otlp_grpc.create_server(pipeline, settings.token)
+        address = _bracketed(listener.getsockname()[0])
+        try:
+            grpc_port = grpc_server.add_insecure_port(f"{address}:{settings.grpc_port}")
+        except RuntimeError:
+            raise CannotStart(f"cannot listen for gRPC on {address}:{settings.grpc_port}") from None
+        await grpc_server.start()
+        stack.push_async_callback(grpc_server.stop, _DRAIN_SECONDS)
+
+        routers = (
+            otlp_http.routes(pipeline),
+            control.routes(orders, pipeline, push, control_threads),
+            queries.routes(reader, orders, settings.policy),
+        )
+        config = uvicorn.Config(
+            create_app(routers, settings.token),
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+            # Longer than a sender's pause between batches, which would otherwise race the close.
+            timeout_keep_alive=75,
+        )
+        url = f"http://{address}:{listener.getsockname()[1]}"
+        listening = Listening(url, f"{address}:{grpc_port}", str(database))
+        await _HttpServer(config, lambda: on_ready(listening), push.close).serve([listener])
+
+
+class _HttpServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None], on_stop: Callable[[], None]):
+        super().__init__(config)
+        self._on_ready = on_ready
+        self._on_stop = on_stop
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Push streams never end by themselves, and would hold the drain open.
+        self._on_stop()
+        await super().shutdown(sockets)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # Uvicorn's own raises the signal again when it is done, before the store has been closed.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.handle_exit, number, None)
+        yield
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise CannotStart(
+                f"port {port} on {host} is in use; free it, or choose another with {flag}"
+            ) from None
+        raise CannotStart(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    # Connections inherit this. Without it, a small answer or a pushed order can sit for 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

@@ -1,0 +1,122 @@
+"""The sessions that are running now, rebuilt from steps as they arrive."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from loopstop_detection.findings import Finding
+from loopstop_detection.identity import SessionIndex
+from loopstop_detection.ordering import Gap, ReorderBuffer
+from loopstop_detection.policy import Policy
+from loopstop_detection.recent import Recent
+from loopstop_detection.session import Session
+from loopstop_detection.step import Step
+
+MAX_SESSIONS = 50_000
+IDLE_SECONDS = 1800
+_TRACES = 200_000
+_SPANS_PER_GENERATION = 500_000
+
+
+@dataclass(slots=True)
+class Found:
+    session: str
+    finding: Finding
+    # Whether the agent asked to be watched and not stopped.
+    observing: bool
+
+
+@dataclass(slots=True)
+class _Live:
+    engine: Session
+    buffer: ReorderBuffer = field(default_factory=ReorderBuffer)
+    heard_at: float = 0.0
+    scheduled_for: float | None = None
+
+
+class _Seen:
+    """Remembers the latest spans, forgetting half of them at a time."""
+
+    def __init__(self) -> None:
+        self._newer: set[int] = set()
+        self._older: set[int] = set()
+
+    def first_time(self, step: Step) -> bool:
+        key = hash((step.trace_id, step.span_id))
+        if key in self._newer or key in self._older:
+            return False
+        if len(self._newer) >= _SPANS_PER_GENERATION:
+            self._newer, self._older = set(), self._newer
+        self._newer.add(key)
+        return True
+
+
+class LiveSessions:
+    """For one thread, but for `current_run`. `now` is any clock that counts seconds and never goes back."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._seen = _Seen()
+        self._index = SessionIndex(_TRACES, on_alias=self._merge)
+        self._sessions: Recent[str, _Live] = Recent(MAX_SESSIONS)
+        self._schedule: list[tuple[float, str]] = []
+        self._new_aliases: list[tuple[str, str]] = []
+
+    def add(self, step: Step, now: float) -> str:
+        """Queue a step for judging, unless it is a copy. Returns its session's id as now known."""
+        if not self._seen.first_time(step):
+            return self._index.session_of(step)
+        self._index.learn(step)
+        session_id = self._index.session_of(step)
+        live = self._sessions[session_id] = self._sessions.get(session_id) or _Live(Session(self._policy))
+        live.heard_at = now
+        live.buffer.add(step, now)
+        self._reschedule(session_id, live)
+        return session_id
+
+    def judge(self, now: float) -> Iterator[Found]:
+        """Judge every step that has waited long enough."""
+        while self._schedule and self._schedule[0][0] <= now:
+            due, session_id = heapq.heappop(self._schedule)
+            live = self._sessions.get(session_id)
+            if live is None or live.scheduled_for != due:
+                continue
+            live.scheduled_for = None
+            for item in live.buffer.take(now):
+                observing = isinstance(item, Step) and bool(item.stamp and item.stamp.observing)
+                for finding in live.engine.observe(item):
+                    yield Found(session_id, finding, observing)
+            self._reschedule(session_id, live)
+        while self._sessions and next(iter(self._sessions.values())).heard_at < now - IDLE_SECONDS:
+            self._sessions.popitem(last=False)
+
+    def next_due(self) -> float | None:
+        return self._schedule[0][0] if self._schedule else None
+
+    def take_aliases(self) -> list[tuple[str, str]]:
+        aliases, self._new_aliases = self._new_aliases, []
+        return aliases
+
+    def current_run(self, session_id: str) -> str:
+        live = self._sessions.get(session_id)
+        return live.engine.run if live else ""
+
+    def _reschedule(self, session_id: str, live: _Live) -> None:
+        due = live.buffer.next_due()
+        if due is not None and (live.scheduled_for is None or due < live.scheduled_for):
+            live.scheduled_for = due
+            heapq.heappush(self._schedule, (due, session_id))
+
+    def _merge(self, alias: str, session_id: str) -> None:
+        self._new_aliases.append((alias, session_id))
+        if (old := self._sessions.pop(alias, None)) is None:
+            return
+        live = self._sessions[session_id] = self._sessions.get(session_id) or old
+        if live is not old:
+            live.buffer.absorb(old.buffer)
+            # What was judged under the old name is missing from this session's memory.
+            if old.engine.run:
+                live.engine.observe(Gap())
+        live.heard_at = max(live.heard_at, old.heard_at)
+        live.scheduled_for = None
+        self._reschedule(session_id, live)

@@ -1,0 +1,1 @@
+"""Reading OTLP traces: protobuf or JSON, from a request or a file."""

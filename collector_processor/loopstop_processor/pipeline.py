@@ -1,0 +1,159 @@
+"""The way of a span through the server: decode, detect, order a stop if need be, store, answer."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from loopstop_detection.dialects import read_step
+from loopstop_detection.findings import Action
+from loopstop_detection.policy import Policy
+from loopstop_detection.recent import Recent
+from loopstop_detection.text import printable
+from loopstop_processor.errors import BadTrace, Unavailable
+from loopstop_processor.live import Found, LiveSessions
+from loopstop_processor.order_book import OrderBook
+from loopstop_processor.otlp.batch import Batch
+from loopstop_processor.otlp.compression import inflate
+from loopstop_processor.store.rows import Rows
+from loopstop_processor.store.writer import Writer
+
+logger = logging.getLogger("loopstop.pipeline")
+
+MAX_BODY_BYTES = 64 << 20
+MAX_UNANSWERED_BYTES = 256 << 20
+_IDLE_WAKE_SECONDS = 60.0
+
+
+@dataclass(slots=True, frozen=True)
+class Stored:
+    """Every valid span of an export is in the store."""
+
+    rejected: int
+    first_fault: str
+
+
+@dataclass(slots=True)
+class _Export:
+    body: bytes
+    decode: Callable[[bytes], Batch]
+    compressed: bool
+    answer: Future[Stored]
+    size: int = 0
+
+
+class Pipeline:
+    """Runs on a thread of its own, so that the event loop stays free for orders."""
+
+    def __init__(self, policy: Policy, orders: OrderBook, writer: Writer) -> None:
+        self._policy = policy
+        self._orders = orders
+        self._writer = writer
+        self._live = LiveSessions(policy)
+        self._known_findings: Recent[str, None] = Recent(100_000)
+        self._exports: queue.SimpleQueue[_Export | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._unanswered_bytes = 0
+        self._thread = threading.Thread(target=self._run, name="loopstop-pipeline", daemon=True)
+        self._thread.start()
+
+    def submit(
+        self, body: bytes, decode: Callable[[bytes], Batch], compressed: bool = False
+    ) -> Future[Stored]:
+        """The one door for spans. The answer comes when they are stored, or is BadTrace or Unavailable."""
+        export = _Export(body, decode, compressed, Future())
+        # A sender that hangs up does not take its spans back.
+        export.answer.set_running_or_notify_cancel()
+        try:
+            self._weigh(export, len(body))
+            self._exports.put(export)
+        except Unavailable as refusal:
+            export.answer.set_exception(refusal)
+        return export.answer
+
+    def current_run(self, session_id: str) -> str:
+        return self._live.current_run(session_id)
+
+    def close(self) -> None:
+        """Finish the exports already submitted. Steps that still wait for others are left to replays."""
+        self._exports.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            due = self._live.next_due()
+            try:
+                export = self._exports.get(
+                    timeout=_IDLE_WAKE_SECONDS if due is None else max(0, due - time.monotonic())
+                )
+            except queue.Empty:
+                self._judge()
+                continue
+            if export is None:
+                return
+            try:
+                self._take_in(export)
+            except (BadTrace, Unavailable) as refusal:
+                self._answer(export, refusal)
+            except Exception as bug:
+                logger.exception("An export could not be processed.")
+                self._answer(export, bug)
+
+    def _take_in(self, export: _Export) -> None:
+        body = inflate(export.body, MAX_BODY_BYTES) if export.compressed else export.body
+        self._weigh(export, len(body))
+        batch = export.decode(body)
+        rows, now = Rows(), time.monotonic()
+        for received in batch.spans:
+            step = read_step(received.span)
+            session_id = self._live.add(step, now)
+            rows.add_span(session_id, received, step)
+            if step.finding and step.stamp and step.finding.id not in self._known_findings:
+                # The agent has stopped itself, but only an order reaches what it started elsewhere.
+                self._act_on(Found(session_id, step.finding, step.stamp.observing), rows)
+        for alias, session_id in self._live.take_aliases():
+            rows.add_alias(alias, session_id)
+        self._judge()
+        stored = Stored(batch.rejected, batch.first_fault)
+        self._writer.write(rows, lambda failure: self._answer(export, failure or stored))
+
+    def _judge(self) -> None:
+        rows = Rows()
+        try:
+            for found in self._live.judge(time.monotonic()):
+                self._act_on(found, rows)
+        except Exception:
+            logger.exception("A session could not be judged. Its spans are stored all the same.")
+        if rows.findings:
+            self._writer.write(rows)
+
+    def _act_on(self, found: Found, rows: Rows) -> None:
+        finding = found.finding
+        if finding.action is Action.KILL and self._policy.mode == "enforce" and not found.observing:
+            try:
+                self._orders.enforce(found.session, finding)
+            except Unavailable as error:
+                logger.error("Session %s could not be stopped: %s", printable(found.session, 80), error)
+        if finding.id not in self._known_findings:
+            self._known_findings[finding.id] = None
+            rows.add_finding(found.session, finding)
+            logger.info(
+                "%s", printable(f"{finding.action} in session {found.session}: {finding.message}", 500)
+            )
+
+    def _weigh(self, export: _Export, size: int) -> None:
+        with self._lock:
+            if size > export.size and self._unanswered_bytes + size - export.size > MAX_UNANSWERED_BYTES:
+                raise Unavailable("the server has more spans than it can take just now")
+            self._unanswered_bytes += size - export.size
+            export.size = size
+
+    def _answer(self, export: _Export, outcome: Stored | Exception) -> None:
+        self._weigh(export, 0)
+        if isinstance(outcome, Stored):
+            export.answer.set_result(outcome)
+        else:
+            export.answer.set_exception(outcome)

@@ -1,0 +1,1 @@
+"""Spans, aliases and findings in ClickHouse, embedded or on a server."""

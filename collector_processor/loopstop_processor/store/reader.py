@@ -1,0 +1,158 @@
+"""Reading sessions back. Every value reaches ClickHouse as a parameter, never as part of a query's text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from clickhouse_connect.driver.client import Client
+from clickhouse_connect.driver.exceptions import ClickHouseError
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from pydantic import BaseModel, Field
+
+from loopstop_detection.findings import Finding
+from loopstop_detection.report import Verdict, each_once, verdict
+from loopstop_processor.errors import Unavailable
+from loopstop_processor.store import chunks
+from loopstop_processor.store.database import brief
+
+# Over HTTP, parameters travel in the URL.
+_NAMES_PER_QUERY = 1000
+
+
+@dataclass(frozen=True)
+class SessionNames:
+    id: str
+    # The id and all of its aliases. A row keeps the name that its session had when it arrived.
+    every: list[str]
+
+
+class SessionSummary(BaseModel):
+    session_id: str
+    services: list[str]
+    last_received_at: datetime
+    live_verdict: Verdict = Field(description="The strongest action among the findings made while it ran.")
+
+
+class Reader:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def close(self) -> None:
+        self._client.close()
+
+    def names(self, name: str) -> SessionNames:
+        """The session that this id or alias stands for."""
+        session_id = self._resolve([name])[name]
+        return SessionNames(session_id, list(self._with_aliases([session_id])))
+
+    def spans(self, session: SessionNames) -> ExportTraceServiceRequest:
+        """The session's spans, each once and just as it was sent."""
+        rows = self._among(
+            "SELECT session_id, trace_id, span_id, envelope, body, chunk_ids FROM spans "
+            "WHERE session_id IN {names:Array(String)}",
+            session.every,
+            binary=("envelope", "body", "chunk_ids"),
+        )
+        contents = dict(
+            self._among(
+                "SELECT id, content FROM chunks WHERE session_id IN {names:Array(String)}",
+                {row[0] for row in rows if row[5]},
+                binary=("id", "content"),
+            )
+        )
+        request = ExportTraceServiceRequest()
+        groups: dict[bytes, Any] = {}
+        for *_, envelope, body, chunk_ids in {(row[1], row[2]): row for row in rows}.values():
+            if envelope not in groups:
+                groups[envelope] = request.resource_spans.add()
+                groups[envelope].MergeFromString(envelope)
+            whole = body or b"".join(contents[chunk] for chunk in chunks.ids_in(chunk_ids))
+            groups[envelope].scope_spans[0].spans.add().MergeFromString(whole)
+        return request
+
+    def findings(self, session: SessionNames) -> list[Finding]:
+        return each_once([finding for _, finding in self._findings(session.every)])
+
+    def latest(self, limit: int) -> list[SessionSummary]:
+        """The sessions last heard from, the latest first."""
+        rows = self._query(
+            "SELECT session_id, groupUniqArray(service), toUnixTimestamp64Milli(max(received_at)) AS last "
+            "FROM spans GROUP BY session_id ORDER BY last DESC, session_id LIMIT {limit:UInt32}",
+            {"limit": limit},
+        )
+        resolved = self._resolve([row[0] for row in rows])
+        sessions = self._with_aliases(resolved.values())
+        findings: dict[str, list[Finding]] = {}
+        for name, finding in self._findings(sessions):
+            findings.setdefault(sessions[name], []).append(finding)
+        summaries: dict[str, SessionSummary] = {}
+        for name, services, last_ms in rows:
+            session_id = resolved[name]
+            summary = summaries.get(session_id) or SessionSummary(
+                session_id=session_id,
+                services=[],
+                last_received_at=datetime.fromtimestamp(last_ms / 1000, UTC),
+                live_verdict=verdict(findings.get(session_id, [])),
+            )
+            summary.services = sorted({*summary.services, *services} - {""})
+            summaries[session_id] = summary
+        return list(summaries.values())
+
+    def _findings(self, names: Iterable[str]) -> list[tuple[str, Finding]]:
+        rows = self._among(
+            "SELECT session_id, body FROM findings WHERE session_id IN {names:Array(String)} "
+            "ORDER BY received_at",
+            names,
+        )
+        return [(name, Finding.model_validate_json(body)) for name, body in rows]
+
+    def _targets(self, aliases: Iterable[str]) -> dict[str, str]:
+        # A restarted server may give one trace a second session. The first stands.
+        query = (
+            "SELECT alias, argMin(session_id, received_at) FROM aliases "
+            "WHERE alias IN {names:Array(String)} GROUP BY alias"
+        )
+        return dict(self._among(query, aliases))
+
+    def _resolve(self, names: list[str]) -> dict[str, str]:
+        targets: dict[str, str] = {}
+        unknown = set(names)
+        while found := self._targets(unknown):
+            targets |= found
+            unknown = set(found.values()) - targets.keys()
+        resolved = {}
+        for name in names:
+            passed, last = {name}, name
+            while last in targets and targets[last] not in passed:
+                last = targets[last]
+                passed.add(last)
+            resolved[name] = last
+        return resolved
+
+    def _with_aliases(self, session_ids: Iterable[str]) -> dict[str, str]:
+        """Maps these sessions' ids, and each of their aliases, to the session's id."""
+        sessions = {session_id: session_id for session_id in session_ids}
+        newest = set(sessions)
+        while newest:
+            rows = self._among("SELECT alias FROM aliases WHERE session_id IN {names:Array(String)}", newest)
+            targets = self._targets({alias for (alias,) in rows} - sessions.keys())
+            found = {alias: sessions[target] for alias, target in targets.items() if target in sessions}
+            sessions |= found
+            newest = set(found)
+        return sessions
+
+    def _among(self, query: str, names: Iterable[str], binary: Sequence[str] = ()) -> list[Any]:
+        listed = list(names)
+        return [
+            row
+            for start in range(0, len(listed), _NAMES_PER_QUERY)
+            for row in self._query(query, {"names": listed[start : start + _NAMES_PER_QUERY]}, binary)
+        ]
+
+    def _query(self, query: str, parameters: dict[str, Any], binary: Sequence[str] = ()) -> Sequence[Any]:
+        try:
+            formats: dict[str, Any] = dict.fromkeys(binary, "bytes")
+            return self._client.query(query, parameters, column_formats=formats).result_rows
+        except ClickHouseError as error:
+            raise Unavailable(f"the store cannot be read: {brief(error)}") from error

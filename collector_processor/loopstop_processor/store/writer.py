@@ -1,0 +1,125 @@
+"""Group commit: many exports share one insert, and each hears when its spans are stored."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from clickhouse_connect.driver.client import Client
+from clickhouse_connect.driver.insert import InsertContext
+
+from loopstop_processor.errors import Unavailable
+from loopstop_processor.store import chunks
+from loopstop_processor.store.database import brief
+from loopstop_processor.store.rows import BODY, CHUNK_IDS, COLUMNS, SESSION, Row, Rows, now_ms
+
+logger = logging.getLogger("loopstop.store")
+
+Done = Callable[[Unavailable | None], None]
+
+# An insert costs about the same however small, so a trickle waits a moment for company.
+_LINGER_SECONDS = 0.1
+_ENOUGH_SPANS = 256
+_RETRY_SECONDS = 1.0
+_KNOWN_CHUNKS = 1_000_000
+_OWED_ROWS = 200_000
+_DAY_MS = 86_400_000
+
+
+class Writer:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._contexts: dict[str, InsertContext] = {}
+        self._changed = threading.Condition()
+        self._waiting: list[tuple[Rows, Done | None]] = []
+        self._waiting_spans = 0
+        self._closing = False
+        self._failing = False
+        # A sender resends refused spans, but these are made only once, so they are kept until stored.
+        self._owed: dict[str, deque[Row]] = {t: deque(maxlen=_OWED_ROWS) for t in ("aliases", "findings")}
+        self._stored_chunks: set[int] = set()
+        self._chunk_day = 0
+        self._thread = threading.Thread(target=self._run, name="loopstop-writer", daemon=True)
+        self._thread.start()
+
+    def write(self, rows: Rows, done: Done | None = None) -> None:
+        """Queue rows. `done` is called on the writer's thread, with the failure if there was one."""
+        with self._changed:
+            self._waiting.append((rows, done))
+            self._waiting_spans += len(rows.spans)
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join()
+        self._client.close()
+
+    def _run(self) -> None:
+        closing = False
+        while not closing:
+            with self._changed:
+                retry = _RETRY_SECONDS if any(self._owed.values()) else None
+                self._changed.wait_for(lambda: self._waiting or self._closing, retry)
+                self._changed.wait_for(
+                    lambda: self._waiting_spans >= _ENOUGH_SPANS or self._closing, _LINGER_SECONDS
+                )
+                group, self._waiting, self._waiting_spans = self._waiting, [], 0
+                closing = self._closing
+            failure = self._try_commit([rows for rows, _ in group])
+            for _, done in group:
+                if done:
+                    done(failure)
+
+    def _try_commit(self, group: list[Rows]) -> Unavailable | None:
+        try:
+            self._commit(group)
+        except Exception as error:
+            if not self._failing:
+                logger.error("Spans cannot be stored, and senders are told to retry: %s", brief(error))
+            self._failing = True
+            self._contexts.clear()
+            return Unavailable(f"the spans could not be stored: {brief(error)}")
+        if self._failing:
+            logger.warning("Spans are being stored again.")
+        self._failing = False
+        return None
+
+    def _commit(self, group: list[Rows]) -> None:
+        for rows in group:
+            self._owed["aliases"].extend(rows.aliases)
+            self._owed["findings"].extend(rows.findings)
+        spans = [row for rows in group for row in rows.spans]
+        new_chunks = self._move_into_chunks(spans)
+        self._insert("chunks", list(new_chunks.values()))
+        self._stored_chunks.update(new_chunks)
+        for table, owed in self._owed.items():
+            self._insert(table, list(owed))
+            owed.clear()
+        self._insert("spans", spans)
+
+    def _move_into_chunks(self, spans: list[Row]) -> dict[int, Row]:
+        """Replace large bodies by chunk ids. Returns the chunks that are not stored yet."""
+        at_ms = now_ms()
+        if at_ms // _DAY_MS != self._chunk_day or len(self._stored_chunks) > _KNOWN_CHUNKS:
+            self._stored_chunks.clear()
+            self._chunk_day = at_ms // _DAY_MS
+        new: dict[int, Row] = {}
+        for row in spans:
+            if len(row[BODY]) <= chunks.LARGEST_WHOLE_SPAN:
+                continue
+            ids = []
+            for chunk in chunks.split(row[BODY]):
+                ids.append(chunks.chunk_id(chunk))
+                if (key := hash((row[SESSION], ids[-1]))) not in self._stored_chunks:
+                    new[key] = [row[SESSION], ids[-1], chunk, at_ms]
+            row[BODY], row[CHUNK_IDS] = b"", b"".join(ids)
+        return new
+
+    def _insert(self, table: str, rows: list[Row]) -> None:
+        if not rows:
+            return
+        if table not in self._contexts:
+            self._contexts[table] = self._client.create_insert_context(table, COLUMNS[table])
+        self._client.insert(data=rows, context=self._contexts[table])
