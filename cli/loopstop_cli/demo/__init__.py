@@ -1,0 +1,1 @@
+"""`loopstop demo`: a real server and real agent processes, around a scripted model."""

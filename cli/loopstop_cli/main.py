@@ -1,0 +1,48 @@
+"""The commands, gathered."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from loopstop_cli import analyze, control, run, serve
+from loopstop_cli.demo.command import demo
+from loopstop_cli.terminal import Failure, complain
+
+app = typer.Typer(
+    name="loopstop",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(serve.serve)
+app.command()(analyze.analyze)
+for command in (control.sessions, control.kill, control.release, control.orders):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"loopstop {version('loopstop')}")
+        raise typer.Exit
+
+
+@app.callback()
+def loopstop(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Trace LLM agents, find their loops, and stop them."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="loopstop")
+    except Failure as failure:
+        complain(str(failure))
+        sys.exit(failure.exit_code)

@@ -1,0 +1,82 @@
+"""`loopstop run`."""
+
+import os
+import re
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import loopstop
+from loopstop_cli.terminal import Failure, PolicyOption, complain
+
+_BOOTSTRAP = Path(loopstop.__file__).parent / "_internal" / "bootstrap"
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    observe: Annotated[bool, typer.Option("--observe", help="Report loops, but stop none.")] = False,
+    policy: PolicyOption = "default",
+    record: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Add the trace to a file: JSON Lines if it ends in .jsonl or .json."
+        ),
+    ] = None,
+    service: Annotated[
+        str | None, typer.Option(help="The name in reports and orders. [default: the script's name]")
+    ] = None,
+    url: Annotated[
+        str | None,
+        typer.Option(help="The server, or 'off'. [default: LOOPSTOP_URL, or the local one if it runs]"),
+    ] = None,
+) -> None:
+    """Run an unchanged Python agent, traced, and stop it if it loops.
+
+    The exit code is the command's own, or 3 when a kill ends it.
+    """
+    from loopstop._internal import recording
+    from loopstop._internal.settings import read_settings
+    from loopstop_detection.policy import PRESETS
+
+    # A mistake is cheaper to hear of now than from inside the agent.
+    try:
+        settings = read_settings(url=url, policy=policy, record=record)
+        if settings.record:
+            recording.prepare(settings.record)
+    except ValueError as error:
+        raise Failure(str(error)) from None
+    if flag := _isolating_flag(command):
+        complain(f"Python's {flag} keeps Loopstop out, so this is NOT traced unless it calls loopstop.init()")
+
+    passed_on = {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOTSTRAP), os.environ.get("PYTHONPATH")])),
+        "LOOPSTOP_POLICY": policy if policy in PRESETS else str(Path(policy).absolute()),
+        "LOOPSTOP_OBSERVE": "1" if observe else None,
+        "LOOPSTOP_RECORD": str(settings.record) if settings.record else None,
+        "LOOPSTOP_URL": url,
+        "OTEL_SERVICE_NAME": service,
+    }
+    environment = {**os.environ, **{name: value for name, value in passed_on.items() if value}}
+    environment.pop("LOOPSTOP_RUN_STARTED", None)
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        # The command takes this process's place, so signals, the terminal and the exit code are its own.
+        os.execvpe(command[0], command, environment)
+    except (FileNotFoundError, ValueError):
+        raise Failure(f"command not found: {command[0]}", exit_code=127) from None
+    except OSError as error:
+        raise Failure(f"cannot run {command[0]}: {error.strerror}", exit_code=126) from None
+
+
+def _isolating_flag(command: list[str]) -> str | None:
+    if re.fullmatch(r"python[\d.]*", Path(command[0]).name):
+        for argument in command[1:]:
+            if not re.fullmatch(r"-[bBdEiIOPqsSuvx]+", argument):
+                break
+            if found := re.search("[EIS]", argument):
+                return f"-{found.group()}"
+    return None

@@ -1,0 +1,57 @@
+"""`loopstop serve`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loopstop_cli.terminal import SERVER_MODULES, Failure, PolicyOption, chosen_policy, require_server_extra
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="Any address but loopback needs LOOPSTOP_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP/HTTP and the API. 0 picks one.")] = 4318,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP/gRPC. 0 picks one.")] = 4317,
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to keep data. [default: your data folder]")
+    ] = None,
+    clickhouse: Annotated[
+        str | None,
+        typer.Option(metavar="DSN", envvar="LOOPSTOP_CLICKHOUSE", help="A server to use for spans."),
+    ] = None,
+    policy: PolicyOption = "default",
+) -> None:
+    """Take OTLP traces, find loops across processes, and push kill orders."""
+    require_server_extra("serve", [name for name in SERVER_MODULES if not (clickhouse and name == "chdb")])
+    rules = chosen_policy(policy)
+    if port and port == grpc_port:
+        raise Failure(f"--port and --grpc-port cannot both be {port}")
+
+    from loopstop_api import server
+    from loopstop_processor.data_folder import default_folder
+    from loopstop_processor.errors import CannotStart
+
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("loopstop").setLevel(logging.INFO)
+    # The driver logs, with a traceback, the same failures that it raises and we report.
+    logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
+    folder = (data or default_folder()).absolute()
+
+    def announce(listening: server.Listening) -> None:
+        print(
+            f"Loopstop is listening on {listening.url} (OTLP/HTTP and the API)\n"
+            f"  OTLP/gRPC  {listening.grpc_address}\n"
+            f"  Spans      {listening.store}\n"
+            f"  Orders     {folder}\n"
+            f"  Policy     {policy} ({rules.mode})",
+            flush=True,
+        )
+
+    token = os.environ.get("LOOPSTOP_TOKEN") or None
+    try:
+        server.serve(server.ServerSettings(host, port, grpc_port, folder, clickhouse, rules, token), announce)
+    except CannotStart as error:
+        raise Failure(str(error)) from None
