@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from loopstop_detection.step import Kind, Step
-from loopstop_detection.text import digest
+from loopstop_detection.text import canonical, digest
 
 _CANDIDATES = 32
 
@@ -45,6 +45,10 @@ class Twins:
 
 
 def _outcome(step: Step) -> int | None:
-    if step.kind is Kind.MODEL:
-        return digest(step.reply.identity()) if step.reply else None
-    return digest(step.call_id) if step.call_id else None
+    if step.kind is not Kind.MODEL:
+        return digest(step.call_id) if step.call_id else None
+    if step.reply is None:
+        return None
+    # Without the calls' ids, which some instrumentors leave out.
+    calls = (f"{call.name}{canonical(call.arguments)}" for call in step.reply.calls)
+    return digest(step.reply.text.strip(), *calls)
