@@ -43,7 +43,9 @@ def main(files: list[str]) -> int:
         for file in files:
             for body, media_type in requests_in(Path(file)):
                 client.request("POST", "/v1/traces", data=body, headers={"Content-Type": media_type})
-        print(f"{sum(report.spans for report in reports):,} spans stored in {time.monotonic() - started:.1f} s")
+        print(
+            f"{sum(report.spans for report in reports):,} spans stored in {time.monotonic() - started:.1f} s"
+        )
         time.sleep(GAP_WAIT + 1)
         for expected in reports:
             path = f"/api/v1/sessions/{quote(expected.session_id, safe='')}"
@@ -51,7 +53,8 @@ def main(files: list[str]) -> int:
             for what, same in {
                 "live verdict": verdict(stored.live_findings) == expected.verdict,
                 "stored verdict": stored.verdict == expected.verdict,
-                "counts or findings": stored.model_dump(include=_REPLAYED) == expected.model_dump(include=_REPLAYED),
+                "counts or findings": stored.model_dump(include=_REPLAYED)
+                == expected.model_dump(include=_REPLAYED),
             }.items():
                 if not same:
                     differences[what] += 1

@@ -16,6 +16,8 @@ MAX_INFLATED_BYTES = 2 << 30
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _ENCODINGS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"), (b"", "utf-8-sig"))
 _RESOURCE_SPANS_TAG = b"\n"
+# That tag, a length, and the tag of a resource or a scope.
+_PROTOBUF_OPENING = re.compile(rb"\n[\x80-\xff]{1,4}[\x01-\x7f][\n\x12]")
 
 
 def read_file(path: Path, warn: Callable[[str], None]) -> Batch:
@@ -40,6 +42,8 @@ def _read(content: bytes, warn: Callable[[str], None]) -> Batch:
     # Protobuf's first byte is a newline, and its second may be a brace: only parsing tells it from JSON.
     if content.startswith(_RESOURCE_SPANS_TAG) and (batch := _read_protobuf(content, warn)):
         return batch
+    if _PROTOBUF_OPENING.match(content):
+        raise BadTrace("it starts like OTLP protobuf, but is cut short or damaged")
     encoding = next(name for mark, name in _ENCODINGS if content.startswith(mark))
     first = _CONTENT.search(content[:4096].decode(encoding, "replace"))
     if first and first.group() not in "{[":

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,6 +19,7 @@ from loopstop._internal.errors import shielded
 OnEnd = Callable[[ReadableSpan], None]
 
 _ON_END = context.create_key("loopstop.on_end")
+_environment_lock = threading.RLock()
 
 
 class _Ids(IdGenerator):
@@ -82,12 +84,14 @@ def attached(new: context.Context) -> Iterator[None]:
 @contextmanager
 def environment(variable: str, value: str) -> Iterator[None]:
     """For settings that a library takes only from the environment, and reads once."""
-    before = os.environ.get(variable)
-    os.environ[variable] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop(variable, None)
-        else:
-            os.environ[variable] = before
+    # Without the lock, a second thread would take our value for the host's, and leave it set.
+    with _environment_lock:
+        before = os.environ.get(variable)
+        os.environ[variable] = value
+        try:
+            yield
+        finally:
+            if before is None:
+                os.environ.pop(variable, None)
+            else:
+                os.environ[variable] = before

@@ -25,7 +25,8 @@ CREATE TABLE IF NOT EXISTS spans
 )
 ENGINE = ReplacingMergeTree
 PARTITION BY toDate(received_at)
-ORDER BY (session_id, ended_at, trace_id, span_id);
+ORDER BY (session_id, ended_at, trace_id, span_id)
+SETTINGS index_granularity = 1024;
 
 -- Chunks belong to one session, so deleting a session breaks no other. A chunk in use is written again each
 -- day, so it can expire a day after the spans do.
@@ -37,7 +38,8 @@ CREATE TABLE IF NOT EXISTS chunks
     received_at DateTime64(3, 'UTC') CODEC(Delta, ZSTD)
 )
 ENGINE = ReplacingMergeTree(received_at)
-ORDER BY (session_id, id);
+ORDER BY (session_id, id)
+SETTINGS index_granularity = 1024;
 
 -- A trace's id, and the session that it turned out to be part of, which may itself be an alias.
 CREATE TABLE IF NOT EXISTS aliases

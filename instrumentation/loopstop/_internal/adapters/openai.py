@@ -3,7 +3,9 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from opentelemetry import context
@@ -24,22 +26,22 @@ _NOTHING = object()
 
 
 def install() -> None:
-    traced, traced_async = _instrumentor()
+    completions = import_module(_CHAT).Completions
     for method in ("create", "parse"):
-        if hasattr(sys.modules[_CHAT].Completions, method):
-            wrap_function_wrapper(_CHAT, f"Completions.{method}", partial(_guard, traced))
-            wrap_function_wrapper(_CHAT, f"AsyncCompletions.{method}", partial(_guard_async, traced_async))
+        if hasattr(completions, method):
+            wrap_function_wrapper(_CHAT, f"Completions.{method}", _guard)
+            wrap_function_wrapper(_CHAT, f"AsyncCompletions.{method}", _guard_async)
     wrap_function_wrapper("openai._base_client", "BaseClient._build_request", _guard_attempt)
 
 
+@cache
 def _instrumentor() -> tuple[Wrapper, Wrapper]:
-    """The wrappers of OpenTelemetry's instrumentor, writing to our provider.
+    """The sync and async wrappers of OpenTelemetry's instrumentor, writing to our provider.
 
-    Its `instrument()` works once in a process, and that once belongs to the host.
+    Its `instrument()` works once in a process, and that once belongs to the host. It is loaded at the first
+    request, since the host's own import of it may be what brought in `openai`.
     """
-    __import__(_CHAT)
     try:
-        from opentelemetry._logs import NoOpLoggerProvider
         from opentelemetry.instrumentation.genai.openai import patch
         from opentelemetry.metrics import NoOpMeterProvider
         from opentelemetry.util.genai.handler import TelemetryHandler
@@ -52,11 +54,13 @@ def _instrumentor() -> tuple[Wrapper, Wrapper]:
             f"extra for {sys.executable}.",
         )
         return _untraced, _untraced
+    # The private name warns from version 1.46 on, which is when the public one came.
+    logs = import_module("opentelemetry.logs" if find_spec("opentelemetry.logs") else "opentelemetry._logs")
     with tracing.environment("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "SPAN_ONLY"):
         handler = TelemetryHandler(
             tracing.provider(),
             NoOpMeterProvider(),
-            NoOpLoggerProvider(),
+            logs.NoOpLoggerProvider(),
             instrumentation_scope_name="opentelemetry.instrumentation.genai.openai",
         )
     return factories[0](handler), factories[1](handler)
@@ -94,23 +98,19 @@ class _Sending:
         warn_once("instrumentor", "Loopstop could not trace a model call. The agent goes on.", True)
 
 
-def _guard(
-    traced: Wrapper, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _guard(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (call := _open(kwargs)) is None:
         return wrapped(*args, **kwargs)
     sending = _Sending(wrapped)
     with call.sending(streamed=bool(kwargs.get("stream"))), tracing.attached(call.context):
         try:
-            return traced(sending.send, instance, args, kwargs)
+            return _instrumentor()[0](sending.send, instance, args, kwargs)
         except Exception as error:
             sending.forgive(error)
         return sending.response if sending.started else sending.send(*args, **kwargs)
 
 
-async def _guard_async(
-    traced: Wrapper, wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+async def _guard_async(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with shielded("waiting for orders"):
         await lifecycle.runtime().gate.await_orders_async()
     if (call := _open(kwargs)) is None:
@@ -118,7 +118,7 @@ async def _guard_async(
     sending = _Sending(wrapped)
     with call.sending(streamed=bool(kwargs.get("stream"))), tracing.attached(call.context):
         try:
-            return await traced(sending.send_async, instance, args, kwargs)
+            return await _instrumentor()[1](sending.send_async, instance, args, kwargs)
         except Exception as error:
             sending.forgive(error)
         return sending.response if sending.started else await sending.send_async(*args, **kwargs)

@@ -1,0 +1,86 @@
+import os
+import secrets
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from loopstop.testing import ScriptedModel
+from tests.processes import LOOPSTOP, Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment():
+    """No test reaches a server that it did not start, or hides a fault of the library."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("LOOPSTOP_", "OPENAI_", "OTEL_")) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("LOOPSTOP_URL", "off")
+        patch.setenv("LOOPSTOP_RAISE_FAULTS", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def _shared_server(tmp_path_factory):
+    running = Server(tmp_path_factory.mktemp("server")).start()
+    yield running
+    assert running.stop() == 0
+
+
+@pytest.fixture
+def server(_shared_server):
+    """A server that other tests use too. Orders left standing are released."""
+    yield _shared_server
+    for order in _shared_server.get("/kills"):
+        _shared_server.release(order["id"])
+
+
+@pytest.fixture
+def own_server(tmp_path):
+    """Starts a server for this test alone."""
+    servers = []
+
+    def start(*options, env=None):
+        servers.append(Server(tmp_path, *options, env=env))
+        return servers[-1].start()
+
+    yield start
+    for running in servers:
+        if running.process.poll() is None:
+            running.stop()
+
+
+@pytest.fixture
+def session_id():
+    return f"session-{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def scripted():
+    with ExitStack() as stack:
+        yield lambda script: stack.enter_context(ScriptedModel(script))
+
+
+@pytest.fixture
+def spawn():
+    """Starts a `loopstop` command in the background."""
+    processes = []
+
+    def start(*arguments, env=None, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [*LOOPSTOP, *map(str, arguments)]
+        processes.append(
+            subprocess.Popen(command, env=os.environ | (env or {}), text=True, **pipes, **options)
+        )
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        if process.poll() is None:
+            process.terminate()
+            process.wait(30)

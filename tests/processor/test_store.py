@@ -1,0 +1,125 @@
+import random
+from concurrent.futures import Future
+from contextlib import closing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loopstop_detection.dialects import read_step
+from loopstop_processor.errors import CannotStart
+from loopstop_processor.otlp.batch import from_protobuf
+from loopstop_processor.store import chunks
+from loopstop_processor.store.database import Database
+from loopstop_processor.store.reader import Reader
+from loopstop_processor.store.rows import Rows
+from loopstop_processor.store.writer import Writer
+from tests.traces import Agent, put, request
+
+
+class Store:
+    def __init__(self, database):
+        self.database, self.client = database, database.prepare()
+        self.writer, self.reader = Writer(database.connect()), Reader(self.client)
+
+    def close(self):
+        self.writer.close()
+        self.reader.close()
+
+    def write(self, session, sent, aliases=()):
+        rows, stored = Rows(), Future()
+        for received in from_protobuf(sent.SerializeToString()).spans:
+            rows.add_span(session, received, read_step(received.span))
+        for alias in aliases:
+            rows.add_alias(*alias)
+        self.writer.write(rows, stored.set_result)
+        return stored.result(60)
+
+    def spans(self, name):
+        stored = self.reader.spans(self.reader.names(name))
+        spans = [span for group in stored.resource_spans for span in group.scope_spans[0].spans]
+        return sorted(spans, key=lambda span: span.end_time_unix_nano)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with closing(Store(Database(tmp_path_factory.mktemp("a folder's name")))) as opened:
+        yield opened
+
+
+def long_run(steps):
+    words, agent = random.Random(1), Agent(plain=True).prompt("Research it.")
+    for page in range(steps):
+        agent.step("fetch", {"page": page}, " ".join(f"{words.getrandbits(24):x}" for _ in range(150)))
+    return agent.spans
+
+
+def test_a_span_comes_back_whole_with_its_resource_and_scope(store, session_id):
+    span = long_run(10)[-1]
+    span.trace_state, span.flags, span.status.message = "a=b", 257, "it broke"
+    put(span.events.add(name="retry", time_unix_nano=5), {"attempt": 2})
+    span.links.add(trace_id=b"t" * 16, span_id=b"s" * 8)
+    span.attributes.add(key="raw").value.bytes_value = b"\xff\x00"
+    sent = request([span])
+    sent.resource_spans[0].schema_url = "https://example.org/1"
+    assert store.write(session_id, sent) is None
+    assert store.reader.spans(store.reader.names(session_id)) == sent
+
+
+def test_a_span_that_is_stored_twice_is_read_once(store, session_id):
+    spans = long_run(3)
+    store.write(session_id, request(spans))
+    store.write(session_id, request(spans))
+    assert store.spans(session_id) == spans
+
+
+def test_resent_history_is_stored_once(store, session_id):
+    spans = long_run(120)
+    for start in range(0, 120, 20):
+        store.write(session_id, request(spans[start : start + 20]))
+    assert store.spans(session_id) == spans
+    query = "SELECT sum(length(content)) FROM chunks WHERE session_id = {id:String}"
+    ((stored,),) = store.client.query(query, {"id": session_id}).result_rows
+    assert sum(span.ByteSize() for span in spans) > 50 * spans[-1].ByteSize()
+    assert stored < 4 * spans[-1].ByteSize()
+
+
+@given(st.binary(max_size=20_000))
+def test_chunks_join_up_to_what_was_cut(body):
+    assert b"".join(chunks.split(body)) == body
+
+
+def test_aliases_lead_to_rows_that_were_stored_under_earlier_names(store, session_id):
+    first, second, third = long_run(3)
+    store.write(f"{session_id}-a", request([first]))
+    store.write(f"{session_id}-b", request([second]), [(f"{session_id}-a", f"{session_id}-b")])
+    store.write(session_id, request([third]), [(f"{session_id}-b", session_id)])
+    assert store.reader.names(f"{session_id}-a").id == session_id
+    assert store.spans(session_id) == store.spans(f"{session_id}-a") == [first, second, third]
+    assert [s.session_id for s in store.reader.latest(100) if session_id in s.session_id] == [session_id]
+
+
+@pytest.mark.parametrize(
+    "name", ["'; DROP TABLE spans; --", "a\\", "tab\tnul\0line\n", "{id:String} %s", "会话"]
+)
+def test_a_hostile_session_id_stays_text(store, name):
+    spans = long_run(1)
+    store.write(name, request(spans))
+    assert store.spans(name) == spans
+
+
+def test_a_failed_insert_is_reported_and_its_retry_is_stored_whole(store, session_id):
+    spans = long_run(10)
+    store.client.command("RENAME TABLE chunks TO elsewhere")
+    failure = store.write(session_id, request(spans), [(f"{session_id}-trace", session_id)])
+    store.client.command("RENAME TABLE elsewhere TO chunks")
+    assert "could not be stored" in str(failure)
+    assert store.write(session_id, request(spans)) is None
+    assert store.spans(f"{session_id}-trace") == spans
+
+
+def test_a_store_from_a_newer_version_is_refused(store):
+    store.client.command("INSERT INTO migrations (number) VALUES (999)")
+    with pytest.raises(CannotStart, match="a newer Loopstop wrote it"):
+        store.database.prepare()
+    store.client.command("DELETE FROM migrations WHERE number = 999")
