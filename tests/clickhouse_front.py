@@ -1,0 +1,78 @@
+"""The embedded engine behind as much of ClickHouse's HTTP interface as the driver uses.
+
+Arguments: a data folder and a port. It prints a line when it listens.
+"""
+
+import base64
+import re
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Lock
+from urllib.parse import parse_qsl, urlsplit
+
+import chdb
+import lz4.frame
+
+CREDENTIALS = "loopstop:secret"
+
+
+class Front(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.body()
+        if self.headers["Authorization"] != f"Basic {base64.b64encode(CREDENTIALS.encode()).decode()}":
+            return self.answer(403, b"Code: 516. Authentication failed")
+        options = dict(parse_qsl(urlsplit(self.path).query))
+        parameters = {key.removeprefix("param_"): v for key, v in options.items() if key.startswith("param_")}
+        try:
+            with self.server.lock:
+                self.server.engine.query(f"USE `{options.get('database', 'default')}`")
+                result = self.run(options.get("query", "").encode() + body, parameters)
+        except RuntimeError as error:
+            return self.answer(500, str(error).encode())
+        return self.answer(200, result)
+
+    def run(self, text, parameters):
+        if insert := re.match(rb"(INSERT INTO .*?) FORMAT Native\n?", text):
+            self.server.upload.write_bytes(text[insert.end() :])
+            text = insert.group(1) + f" FROM INFILE '{self.server.upload}' FORMAT Native".encode()
+        wanted = re.search(rb"FORMAT (\w+)\s*$", text)
+        output = wanted.group(1).decode() if wanted else "TabSeparated"
+        return self.server.engine.query(text.decode(), output, params=parameters).bytes()
+
+    def body(self):
+        if "Content-Length" in self.headers:
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+        else:
+            body = b""
+            while size := int(self.rfile.readline(), 16):
+                body += self.rfile.read(size + 2)[:size]
+            self.rfile.readline()
+        if self.headers["Content-Encoding"] != "lz4":
+            return body
+        inflated = b""
+        while body:
+            frame, used = lz4.frame.decompress(body, return_bytes_read=True)
+            inflated, body = inflated + frame, body[used:]
+        return inflated
+
+    def answer(self, status, content):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Front)
+    server.engine, server.lock, server.upload = (
+        chdb.connect(str(folder / "engine")),
+        Lock(),
+        folder / "upload",
+    )
+    print("listening", flush=True)
+    server.serve_forever()
