@@ -31,7 +31,9 @@ def create_app(routers: Iterable[APIRouter], token: str | None) -> FastAPI:
         return {"status": "ok"}
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
+    async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+        if request.method == "POST" and "json" not in request.headers.get("content-type", ""):
+            return JSONResponse({"detail": "send JSON, with Content-Type: application/json"}, 415)
         faults = (
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"
             for fault in error.errors()

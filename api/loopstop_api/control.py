@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Annotated, TypeVar
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
@@ -30,6 +30,17 @@ class Kill(BaseModel):
     expires_in_seconds: float | None = Field(None, gt=0, le=_TEN_YEARS)
 
 
+class Question(BaseModel):
+    # A misspelled parameter must not be answered with "go on".
+    model_config = ConfigDict(extra="forbid")
+
+    session: str = ""
+    agent: str = ""
+    service: str = ""
+    user: str = ""
+    run: str = ""
+
+
 class Permission(BaseModel):
     allow: bool
     reason: str | None = None
@@ -46,9 +57,10 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
     @router.post("/kills")
     async def kill(body: Kill) -> Order:
         """Stop whatever matches, until the order is released or expires."""
-        return await on_disk(
-            lambda: orders.issue(body.match, body.reason, body.author, body.expires_in_seconds)
-        )
+        match = body.match
+        if match.session:
+            match = match.model_copy(update={"session": pipeline.locate(match.session)[0]})
+        return await on_disk(lambda: orders.issue(match, body.reason, body.author, body.expires_in_seconds))
 
     @router.get("/kills")
     async def standing_orders() -> list[OrderRecord]:
@@ -64,13 +76,13 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
         return _found(order_id, await on_disk(lambda: orders.release(order_id, author)))
 
     @router.get("/check")
-    async def check(
-        session: str = "", agent: str = "", service: str = "", user: str = "", run: str = ""
-    ) -> Permission:
+    async def check(asked: Annotated[Question, Query()]) -> Permission:
         """Whether this work may go on. With no `run`, the session's latest is meant."""
-        subject = Subject(session, run or pipeline.current_run(session), (agent,), service, user)
-        for order in orders.reaching(subject):
-            return Permission(allow=False, reason=order.reason, order=order.id)
+        session_id, latest_run = pipeline.locate(asked.session)
+        for name in (asked.session, session_id):
+            subject = Subject(name, asked.run or latest_run, (asked.agent,), asked.service, asked.user)
+            for order in orders.reaching(subject):
+                return Permission(allow=False, reason=order.reason, order=order.id)
         return Permission(allow=True)
 
     @router.get("/push", response_class=StreamingResponse)

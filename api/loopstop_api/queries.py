@@ -3,12 +3,22 @@
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from loopstop_detection.policy import Policy
 from loopstop_detection.text import printable
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.reports import StoredReport, stored_report
 from loopstop_processor.store.reader import Reader, SessionSummary
+
+
+class _AnyText(PathConvertor):
+    """A session's id may hold a slash, or even a newline."""
+
+    regex = r"[\s\S]+"
+
+
+register_url_convertor("any_text", _AnyText())
 
 
 def routes(reader: Reader, orders: OrderBook, policy: Policy) -> APIRouter:
@@ -18,7 +28,7 @@ def routes(reader: Reader, orders: OrderBook, policy: Policy) -> APIRouter:
     def latest_sessions(limit: Annotated[int, Query(ge=1, le=100_000)] = 50) -> list[SessionSummary]:
         return reader.latest(limit)
 
-    @router.get("/sessions/{session_id:path}")
+    @router.get("/sessions/{session_id:any_text}")
     def session_report(session_id: str) -> StoredReport:
         """The report on a session, found by its id or by the id of one of its traces."""
         report = stored_report(session_id, reader, orders, policy)

@@ -57,6 +57,10 @@ def serve(settings: ServerSettings, on_ready: Callable[[Listening], None]) -> No
 
 
 async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]) -> None:
+    # Set from the first moment and for every signal: the drain has a limit, and is never cut short.
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(settings.host, settings.port, "--port"))
         # gRPC reports a taken port with lines of its own and no cause, so the port is tried here first.
@@ -87,6 +91,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         )
         config = uvicorn.Config(
             create_app(routers, settings.token),
+            lifespan="off",
             log_config=None,
             access_log=False,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
@@ -95,29 +100,29 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         )
         url = f"http://{address}:{listener.getsockname()[1]}"
         listening = Listening(url, f"{address}:{grpc_port}", str(database))
-        await _HttpServer(config, lambda: on_ready(listening), push.close).serve([listener])
+        http_server = _HttpServer(config, lambda: on_ready(listening), stopping)
+        draining = asyncio.create_task(stopping.wait())
+        # Push streams never end by themselves, and would hold the drain open.
+        draining.add_done_callback(lambda _: push.close())
+        await http_server.serve([listener])
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None], on_stop: Callable[[], None]):
+    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None], stopping: asyncio.Event):
         super().__init__(config)
         self._on_ready = on_ready
-        self._on_stop = on_stop
+        self._stopping = stopping
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._on_ready()
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # Push streams never end by themselves, and would hold the drain open.
-        self._on_stop()
-        await super().shutdown(sockets)
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._stopping.is_set()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         # Uvicorn's own raises the signal again when it is done, before the store has been closed.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self.handle_exit, number, None)
         yield
 
 

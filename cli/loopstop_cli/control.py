@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import typer
 
-from loopstop_cli.terminal import Failure, plural, show_table
+from loopstop_cli.terminal import Failure, complain, plural, show_table
 from loopstop_detection.text import printable
 
 Url = Annotated[
@@ -59,7 +59,9 @@ def kill(
     body = {"match": match or {"all": True}, "reason": reason, "author": _author()}
     order = _ask(url, "POST", "/kills", json=body)
     print(f"Ordered a stop to {_whom(order)}. `loopstop orders` shows who has confirmed it.")
-    print(f"To undo: loopstop release {order['id']}")
+    print(f"To undo: loopstop release {order['id']}", flush=True)
+    if session and _is_unknown(url, session):
+        complain(f"the server has no spans of a session '{session}'. The order holds if one starts.")
 
 
 def release(
@@ -107,6 +109,14 @@ def orders(url: Url = None) -> None:
             for order in standing
         ),
     )
+
+
+def _is_unknown(url: str | None, session: str) -> bool:
+    try:
+        _ask(url, "GET", f"/sessions/{quote(session, safe='')}", seconds=2)
+    except Failure as failure:
+        return getattr(failure.__context__, "status", None) == 404
+    return False
 
 
 def _ask(url: str | None, method: str, path: str, **options: Any) -> Any:

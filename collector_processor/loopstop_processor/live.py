@@ -52,7 +52,7 @@ class _Seen:
 
 
 class LiveSessions:
-    """For one thread, but for `current_run`. `now` is any clock that counts seconds and never goes back."""
+    """For one thread, but for `locate`. `now` is any clock that counts seconds and never goes back."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -97,9 +97,11 @@ class LiveSessions:
         aliases, self._new_aliases = self._new_aliases, []
         return aliases
 
-    def current_run(self, session_id: str) -> str:
+    def locate(self, name: str) -> tuple[str, str]:
+        """The session that this id or alias stands for, and its latest run if it is live."""
+        session_id = self._index.peek(name)
         live = self._sessions.get(session_id)
-        return live.engine.run if live else ""
+        return session_id, live.engine.run if live else ""
 
     def _reschedule(self, session_id: str, live: _Live) -> None:
         due = live.buffer.next_due()

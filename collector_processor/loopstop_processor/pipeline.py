@@ -74,8 +74,8 @@ class Pipeline:
             export.answer.set_exception(refusal)
         return export.answer
 
-    def current_run(self, session_id: str) -> str:
-        return self._live.current_run(session_id)
+    def locate(self, name: str) -> tuple[str, str]:
+        return self._live.locate(name)
 
     def close(self) -> None:
         """Finish the exports already submitted. Steps that still wait for others are left to replays."""

@@ -87,13 +87,16 @@ class Branches:
         if step.stamp:
             return self._keyed(("stamp", step.stamp.branch), step)
         turn = step.turn
-        branch = self._replies.claim(turn.continues) if turn else None
+        branch = continued = self._replies.claim(turn.continues) if turn else None
         if branch is None and turn and turn.prompt:
             branch = self._for_task(step, turn.prompt)
         if branch is None:
             branch = self._by_key.get(_family(step)) or self._by_key.get(_agent(step)) or self._new(step)
         self._by_key[_family(step)] = self._by_key[_agent(step)] = branch
-        if turn:
+        if step.reply and not step.reply.calls:
+            # It has answered. What next bears its name under another parent is another copy of it.
+            del self._by_key[_agent(step)]
+        if turn and (step.reply or continued):
             self._replies.offer(turn.history.links(step.reply) if step.reply else turn.continues, branch)
         if step.reply and step.reply.calls:
             self._awaiting[branch] = None

@@ -49,6 +49,12 @@ class SessionIndex:
             self._aliases[alias] = name
         return name
 
+    def peek(self, name: str) -> str:
+        """Like `resolve`, but it changes nothing, so another thread may call it."""
+        while target := self._aliases.get(name):
+            name = target
+        return name
+
     def _follow_messages(self, step: Step) -> None:
         assert step.turn
         continues = _within(step.service, step.turn.continues)
@@ -57,10 +63,15 @@ class SessionIndex:
         elif continues:
             self._early_requests.offer(continues, step.trace_id)
         # A request that failed leaves the conversation where it was, for its retry to continue.
-        leaves = _within(step.service, step.turn.history.links(step.reply)) if step.reply else continues
-        if step.reply and (later := self._early_requests.claim(leaves)):
+        # But a reply that nobody was seen to give may be a greeting that every conversation opens with.
+        if step.reply is None:
+            if earlier:
+                self._replies.offer(continues, step.trace_id)
+            return
+        leaves = _within(step.service, step.turn.history.links(step.reply))
+        if later := self._early_requests.claim(leaves):
             self._join(later, step.trace_id)
-        elif leaves:
+        else:
             self._replies.offer(leaves, step.trace_id)
 
     def _join(self, name: str, other: str) -> None:

@@ -33,7 +33,10 @@ class Message:
         if self.calls:
             return "".join(f"{call.id}{call.name}{canonical(call.arguments)}" for call in self.calls)
         if self.results:
-            return "".join(f"{result.call_id}{result.content}" for result in self.results)
+            return "".join(
+                f"{r.call_id}{r.content if isinstance(r.content, str) else canonical(r.content)}"
+                for r in self.results
+            )
         return self.text.strip()
 
 
@@ -50,8 +53,8 @@ class History:
         exact = digest("exact", str(self.whole), said)
         if not any(call.id for call in reply.calls):
             return (exact,)
-        # An agent that trims its history still sends back the last exchange.
-        return (exact, digest("tail", str(self.last), said))
+        # An agent that trims or rewrites its history still sends back the calls that it answers.
+        return (exact, digest("tail", str(self.last), said), digest("calls", said))
 
 
 @dataclass(slots=True)
@@ -61,6 +64,9 @@ class Turn:
     history: History
     # The history that `last_reply` answered.
     earlier: History
+    # All but the newest message.
+    shorter: History
+    newest: Message | None
     last_reply: Message | None
     answers: list[tuple[ToolCall, ToolResult]]
     prompt: str | None
@@ -79,9 +85,12 @@ class Turn:
         return cls(
             history=_history(identities),
             earlier=earlier,
+            shorter=_history(identities[:-1]),
+            newest=spoken[-1] if spoken else None,
             last_reply=last_reply,
             answers=_pair(last_reply.calls, results) if last_reply else [],
-            prompt="\n".join(prompts) or None,
+            # Past the opening, earlier ones are prompts that were refused or failed.
+            prompt="\n".join(prompts[-1:] if last_reply else prompts) or None,
             continues=earlier.links(last_reply) if last_reply else (),
         )
 

@@ -77,8 +77,9 @@ class Acknowledgement(BaseModel):
     order: Name
     state: Literal["received", "stopped"]
     process: Name
-    service: str = ""
-    session: str = ""
+    # Any constraint makes pydantic refuse a lone surrogate, which SQLite cannot store.
+    service: str = Field("", min_length=0)
+    session: str = Field("", min_length=0)
 
 
 class StandingOrders:

@@ -130,8 +130,10 @@ class Session:
             return step.stamp.run
         if not branch.nested and not delegated:
             if step.turn and step.turn.prompt:
-                started = self._prompts.starts_run(step.turn.prompt, step.start_ns - self._end_ns)
-                return step.span_id if started else self.run
+                idle_ns, aside = step.start_ns - self._end_ns, bool(step.turn.answers)
+                if self._prompts.starts_run(step.turn.prompt, idle_ns, aside):
+                    return step.span_id
+                return (aside and branch.run) or self.run or step.span_id
             if not step.turn and not branch.run:
                 return step.span_id
         return branch.run or self.run or step.span_id

@@ -88,9 +88,9 @@ def test_late_spans_revise_the_report_but_not_what_was_enforced(server, session_
     assert (len(report["live_findings"]), len(report["orders"])) == (1, 1)
 
 
-def test_a_session_id_may_hold_slashes_and_spaces(server):
-    server.send(Agent("team/a b?c").loop(1).spans)
-    assert server.report("team/a b?c")["session_id"] == "team/a b?c"
+def test_a_session_id_may_hold_anything(server):
+    server.send(Agent("team/a b?\nc").loop(1).spans)
+    assert server.report("team/a b?\nc")["session_id"] == "team/a b?\nc"
 
 
 def test_a_server_that_observes_finds_loops_and_orders_nothing(own_server, tmp_path):
@@ -120,3 +120,17 @@ def test_a_token_guards_everything_but_the_health_check(own_server):
         assert export(body, metadata=[("authorization", "Bearer s3cret")]) == b""
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             export(body)
+
+
+def test_any_trace_of_an_unnamed_session_serves_to_kill_it_and_to_check(server):
+    spans = Agent(session=None, plain=True).prompt("Fix it.").edit_and_test(2).spans
+    server.send(spans)
+    server.kill(session=spans[1].trace_id.hex())
+    assert [server.get("/check", session=span.trace_id.hex())["allow"] for span in spans] == [False] * 4
+
+
+def test_mistaken_requests_are_named(server):
+    assert "session_id" in server.call("GET", "/api/v1/check?session_id=a").json()["detail"]
+    assert "Content-Type" in server.call("POST", "/api/v1/kills", data={"match": "all"}).json()["detail"]
+    acknowledgement = {"order": "a", "state": "stopped", "process": "p", "session": "\ud800"}
+    assert server.call("POST", "/api/v1/acknowledgements", json=[acknowledgement]).status_code == 422

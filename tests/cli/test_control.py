@@ -31,3 +31,8 @@ def test_mistakes_are_named(server):
     assert "say whom to stop" in complaint(loopstop("kill", "--url", server.url))
     assert "no standing order" in complaint(loopstop("release", "nope", "--url", server.url))
     assert "no server answers" in complaint(loopstop("kill", "a", "--url", f"http://127.0.0.1:{free_port()}"))
+
+
+def test_killing_a_session_that_was_never_seen_says_so(server):
+    done = loopstop("kill", "tpyo", "--url", server.url)
+    assert (done.returncode, "no spans of a session 'tpyo'" in done.stderr) == (0, True)

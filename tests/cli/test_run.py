@@ -162,3 +162,23 @@ def test_mistakes_are_named_before_the_command_starts(tmp_path):
     assert "no file and no preset" in complaint(loopstop("run", "--policy", "nope", "--", "true"))
     assert "is not a recording" in complaint(loopstop("run", "--record", tmp_path / "agent.py", "--", "true"))
     assert (tmp_path / "agent.py").read_text() == "print('precious')"
+
+
+def test_a_kill_holds_in_a_forked_worker_whose_spans_reach_the_server(server, session_id):
+    forking = python(f"""
+        import contextlib, multiprocessing, loopstop
+        status = loopstop.tool(lambda: print("ran", flush=True))
+        def work():
+            with contextlib.suppress(loopstop.AgentKilled):
+                status()
+            with loopstop.session("{session_id}"):
+                status()
+        with loopstop.session():
+            for _ in range(5):
+                status()
+            worker = multiprocessing.get_context("fork").Process(target=work)
+            worker.start()
+            worker.join()
+    """)
+    assert loopstop("run", "--url", server.url, "--", *forking).stdout == "ran\n" * 6
+    assert server.report(session_id)["tool_calls"] == 1

@@ -1,5 +1,7 @@
+import signal
 import socket
 import subprocess
+import time
 
 import pytest
 
@@ -46,3 +48,10 @@ def test_a_missing_extra_is_named(command):
     assert "needs the [server] extra" in complaint(
         subprocess.run([*without, command], capture_output=True, text=True)
     )
+
+
+def test_a_second_interrupt_does_not_cut_the_drain_short(own_server):
+    server = own_server()
+    server.process.send_signal(signal.SIGINT)
+    time.sleep(0.05)
+    assert server.stop(signal.SIGINT) == 0

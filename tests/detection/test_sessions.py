@@ -175,3 +175,29 @@ def test_nonsense_in_messages_and_counts_costs_only_itself(exchanges, tokens):
         )
     made = json.loads(report(agent).model_dump_json())
     assert (made["llm_calls"], made["input_tokens"]) == (len(exchanges), None)
+
+
+def test_a_failed_request_does_not_join_strangers_who_share_a_greeting():
+    greeting = [{"role": "assistant", "parts": [{"type": "text", "content": "How can I help?"}]}]
+    agent = Agent(session=None, plain=True)
+    for _ in range(2):
+        agent.span(
+            "chat", {"gen_ai.operation.name": "chat", "gen_ai.input.messages": json.dumps(greeting)}, 1
+        )
+    assert len(reports(agent.spans)) == 2
+
+
+def test_workers_of_one_name_that_follow_each_other_are_branches_of_their_own():
+    lead = Agent()
+    for _ in range(8):
+        lead.colleague("worker").loop(1).reply("Done.")
+    assert report(lead).verdict == "ok"
+
+
+def test_content_nested_too_deeply_costs_only_itself():
+    agent = Agent().loop(5)
+    deep = "[" * 990 + "]" * 990
+    parts = f'[{{"type": "tool_call_response", "response": {deep}}}, {{"type": "text", "content": {deep}}}]'
+    agent.span("chat", {"gen_ai.operation.name": "chat", "gen_ai.input.messages": f'[{{"parts": {parts}}}]'})
+    made = report(agent)
+    assert (made.verdict, made.llm_calls) == ("kill", 6)

@@ -10,6 +10,7 @@ import openai
 import pytest
 
 import loopstop
+from loopstop._internal import lifecycle
 from loopstop.testing import Call, Reply, call, say
 
 LOOP = [call("search_web", query="acme")] * 40 + [say("I give up.")]
@@ -52,14 +53,11 @@ def test_a_healthy_agent_is_untouched_and_its_counts_are_the_models(scripted, ag
 def test_a_killed_run_stays_killed_and_a_new_prompt_may_go_on(scripted, agent):
     model = scripted(lambda request: say("Hello.") if request.prompt == "Say hello." else LOOP[0])
     looping = agent(model)
-    with pytest.raises(loopstop.AgentKilled) as caught:
+    with pytest.raises(loopstop.AgentKilled):
         looping.ask()
     with pytest.raises(loopstop.AgentKilled):
         looping.go_on()
-    with pytest.raises(loopstop.AgentKilled):
-        looping.ask(f"That failed: {caught.value}")
     assert len(model.requests) == 5
-    looping.messages.pop()
     assert looping.ask("Say hello.") == "Hello."
 
 
@@ -225,3 +223,13 @@ def test_a_seeded_host_keeps_its_random_numbers(scripted, agent):
     state = random.getstate()
     healthy.ask()
     assert random.getstate() == state
+
+
+def test_a_stream_that_ends_while_another_thread_holds_the_lock_waits_for_nobody(scripted, agent, recorded):
+    client = agent(scripted([say("Hello.")])).client
+    stream = client.chat.completions.create(
+        model="m", messages=[{"role": "user", "content": "Hi"}], stream=True
+    )
+    with ThreadPoolExecutor(1) as other, lifecycle.runtime().lock:
+        other.submit(stream.close).result(60)
+    assert recorded()[0].llm_calls == 1

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 import loopstop
-from loopstop._internal import settings
+from loopstop._internal import lifecycle, settings
 from loopstop.testing import Reply, call, say
 from tests.processes import eventually, free_port
 
@@ -138,3 +138,24 @@ def test_another_backend_at_the_default_address_gets_no_spans(scripted, agent, m
 def test_the_scripted_model_reports_a_broken_script_as_an_error_of_the_request(scripted, agent):
     with pytest.raises(openai.BadRequestError, match="ZeroDivisionError"):
         agent(scripted(lambda _: 1 / 0)).ask()
+
+
+def test_killing_one_chat_spares_strangers_who_open_with_the_same_words(server, scripted, agent):
+    def kill_the_first(_):
+        if len(model.requests) == 1:
+            order = server.kill(session=next(iter(lifecycle.runtime().conversations._sessions)))
+            eventually(lambda: server.acknowledged(order, "received"))
+        return say("Hello.")
+
+    def greeted():
+        chat = agent(model)
+        chat.messages.append({"role": "assistant", "content": "How can I help?"})
+        return chat
+
+    loopstop.init(url=server.url)
+    model = scripted(kill_the_first)
+    first = greeted()
+    assert refused(first)
+    assert greeted().ask() == "Hello."
+    with pytest.raises(loopstop.AgentKilled):
+        first.go_on()

@@ -91,8 +91,8 @@ def test_a_cycle_is_seen_across_processes_that_send_in_slow_batches():
 
 def test_idle_sessions_leave_memory():
     timeline = Timeline().arrive(Agent().prompt("Go.").loop(1).spans).wait(2)
-    assert timeline.live.current_run("s1")
-    assert not timeline.wait(IDLE_SECONDS).live.current_run("s1")
+    assert timeline.live.locate("s1")[1]
+    assert not timeline.wait(IDLE_SECONDS).live.locate("s1")[1]
 
 
 PLAIN_LOOP = Agent(session=None, plain=True).prompt("Go.").loop(6).spans

@@ -34,9 +34,11 @@ def read_step(span: Span) -> Step:
     )
     if stamps.STREAM in attributes:
         _read_stamps(span, step)
-    for read in DIALECTS:
-        if read(span, step):
-            break
+    # Content that is nested too deeply to read is left unknown.
+    with suppress(RecursionError):
+        for read in DIALECTS:
+            if read(span, step):
+                break
     return step
 
 

@@ -53,4 +53,4 @@ def numbered(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
 
 def media(part: object) -> str:
     """Text that stands for an image or a file, so that two of them differ."""
-    return f"[media {digest(canonical(part) or ''):x}]"
+    return f"[media_{digest(canonical(part) or ''):x}]"

@@ -1,8 +1,8 @@
 """This process's sessions, the conversations in them, and how a request finds its own."""
 
 import secrets
-import time
 from collections import Counter, deque
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -11,7 +11,7 @@ from opentelemetry.trace import SpanContext
 
 from loopstop_detection.continuations import Continuations
 from loopstop_detection.findings import Finding
-from loopstop_detection.messages import History, Links, Message, Turn
+from loopstop_detection.messages import History, Links, Message, ToolCall, Turn
 from loopstop_detection.orders import Subject
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
@@ -21,6 +21,7 @@ from loopstop_detection.text import digest
 
 MAX_IDLE = 1024
 _RUNS = 64
+_STOPS_BEFORE_A_PAUSE = 2
 
 
 def new_id() -> str:
@@ -43,6 +44,15 @@ class LocalSession:
         # The findings and stops that have been told, so that each is told once.
         self.told: Recent[str, None] = Recent(_RUNS)
         self.last_refusal = ""
+        # By the digest of their prompts, so that a job cannot slip past its kill by starting over.
+        self.refused_runs: Recent[int, str] = Recent(_RUNS)
+
+
+@dataclass
+class Block:
+    """A `session()` block. While it is open, it can turn an Unwind back into AgentKilled."""
+
+    open: bool = True
 
 
 @dataclass(eq=False)
@@ -55,8 +65,7 @@ class Scope:
     # The run that this work is part of. If empty, its prompts start runs.
     run: str
     parent: SpanContext | None
-    # Whether a `session()` block is there to turn an Unwind back into AgentKilled.
-    in_block: bool
+    block: Block | None = None
     conversations: deque["Conversation"] = field(default_factory=lambda: deque(maxlen=64))
 
 
@@ -69,15 +78,22 @@ class Conversation:
     agent_path: tuple[str, ...]
     id: str = field(default_factory=new_id)
     run: str = ""
+    continued: bool = False
+    prompt: int = 0
     refusals: int = 0
+    # How many of its runs were refused, one straight after the other.
+    stops: int = 0
     requests: int = 0
     # The last reply: its span, its time, the tools that it asked for, and those that have run with spans.
     reply_span: SpanContext | None = None
     replied_ns: int = 0
     awaited: Counter[str] = field(default_factory=Counter)
     ran: Counter[str] = field(default_factory=Counter)
-    # The links of the last request, which tell a retry from a new step.
+    asked: Sequence[ToolCall] = ()
+    # The last request, to tell a retry from a new step. Holding its newest message keeps that one's `id()`.
+    history: History | None = None
     answered: Links = ()
+    newest: object = None
 
     @property
     def user(self) -> str:
@@ -115,45 +131,69 @@ class Conversations:
         if scope:
             self._named[session_id] = session
         conversation = Conversation(session, scope, scope.agent_path if scope else (self._service,))
-        conversation.run = (scope.run if scope else "") or session.run
+        conversation.run = (scope.run if scope else "") or new_id()
         return conversation
 
-    def for_request(self, turn: Turn) -> Conversation:
+    def restart_streams(self) -> None:
+        """After a fork, parent and child must not number their spans alike."""
+        for session in list(self._sessions.values()):
+            session.stream, session.sequence = new_id(), 0
+
+    def for_request(self, turn: Turn, newest: object) -> Conversation:
         """The conversation that this request goes on with, or a new one."""
         scope = current_scope.get()
-        links = (_retry(turn.history), *turn.continues, *([_after(turn.earlier)] if turn.last_reply else []))
-        conversation = self._open_ends.claim(_within(scope, links)) or self.begin(scope)
-        conversation.scope = scope
-        if not conversation.run:
-            conversation.run = conversation.session.run = new_id()
-            if turn.prompt:
-                conversation.session.prompts.starts_run(turn.prompt, 0)
-                conversation.session.active_ns = time.time_ns()
+        links = (
+            _retry(turn.history, newest),
+            *turn.continues,
+            *([_after(turn.earlier)] if turn.last_reply else []),
+            _after(turn.shorter),
+        )
+        conversation = self._open_ends.claim(_within(scope, links))
+        if conversation is None:
+            conversation = self.begin(scope)
+            if turn.answers and not (scope and scope.run):
+                conversation.run = conversation.session.run or conversation.run
+        elif turn.history != conversation.history:
+            conversation.continued = True
+        conversation.scope, conversation.newest = scope, newest
         if scope and conversation not in scope.conversations:
             scope.conversations.append(conversation)
         _latest.set(conversation)
         return conversation
 
-    def choose_run(self, conversation: Conversation, prompt: str | None, idle_ns: int) -> None:
+    def choose_run(self, conversation: Conversation, prompt: str | None, idle_ns: int, aside: bool) -> None:
         scope, session = conversation.scope, conversation.session
         if scope and scope.run:
             conversation.join_run(scope.run)
-        # An agent that feeds its errors back to the model must not be revived by the news of its own kill.
-        elif prompt and not (session.last_refusal and session.last_refusal in prompt):
-            if session.prompts.starts_run(prompt, idle_ns) or not session.run:
-                session.run = new_id()
+            return
+        if not prompt:
+            return
+        if idle_ns >= session.prompts.pause_ns:
+            session.refused_runs.clear()
+            conversation.stops = 0
+        elif conversation.refusals and _is_comeback(conversation, prompt):
+            return
+        starts = session.prompts.starts_run(prompt, idle_ns, aside)
+        if starts or not aside:
+            conversation.prompt = digest(prompt)
+            refused = session.refused_runs.get(conversation.prompt)
+            session.run = refused or (new_id() if starts else session.run)
             conversation.join_run(session.run)
 
     def leave_answered(self, conversation: Conversation, turn: Turn, reply: Message | None) -> int:
         """Leave a conversation for its next request to find. Returns a ticket for `withdraw`."""
-        # The last link serves where the reply is not known yet, or is sent back changed.
-        links = (*(turn.history.links(reply) if reply else ()), _after(turn.history))
+        links = turn.history.links(reply) if reply else ()
+        if turn.newest:
+            # For where the reply is not known yet, or is sent back changed or not at all.
+            links += (_after(turn.history),)
         return self._open_ends.offer(_within(conversation.scope, links), conversation)
 
     def leave_unanswered(self, conversation: Conversation, turn: Turn) -> None:
-        self._open_ends.offer(
-            _within(conversation.scope, (_retry(turn.history), *turn.continues)), conversation
-        )
+        links: Links = (_retry(turn.history, conversation.newest),)
+        # A reply that it was not seen to get may be a greeting, which strangers' requests hold too.
+        if conversation.continued:
+            links += (*turn.continues, _after(turn.history))
+        self._open_ends.offer(_within(conversation.scope, links), conversation)
 
     def withdraw(self, ticket: int) -> bool:
         return self._open_ends.withdraw(ticket) is not None
@@ -165,24 +205,32 @@ class Conversations:
         """The conversation that the calling code is working for, if that can be told."""
         scope, latest = current_scope.get(), _latest.get()
         candidates = [*(scope.conversations if scope else ()), *([latest] if latest else [])]
-        # After a fork or a second `init()`, the context still holds conversations of the runtime before.
+        # After a second `init()`, the context still holds conversations of the runtime before.
         candidates = [
             c for c in candidates if c.scope is scope and self._sessions.get(c.session.id) is c.session
         ]
-        if tool and (asking := [c for c in candidates if c.awaited[tool] > 0]):
+        if asking := [c for c in candidates if (c.awaited[tool] > 0 if tool else +c.awaited)]:
             return asking[-1]
         if scope is None:
             # A worker thread goes from job to job, so a tool that no model asked for belongs to none of them.
             return candidates[-1] if candidates and not tool else None
-        if not candidates:
+        # What no model asked for, after a conversation has ended in a kill, is the start of something else.
+        if not candidates or (candidates[-1].requests and candidates[-1].refusals):
             candidates.append(self.begin(scope))
-            candidates[0].run = scope.run or new_id()
-            scope.conversations.append(candidates[0])
+            scope.conversations.append(candidates[-1])
+            _latest.set(candidates[-1])
         return candidates[-1]
 
 
-def _retry(history: History) -> int:
-    return digest("retry", str(history.whole))
+def _is_comeback(conversation: Conversation, prompt: str) -> bool:
+    """Whether this is an error handler that tells the model of the kill, and not a new task."""
+    signs = ("AgentKilled", "Loopstop", conversation.session.last_refusal[-40:])
+    return conversation.stops >= _STOPS_BEFORE_A_PAUSE or any(sign in prompt for sign in signs)
+
+
+def _retry(history: History, newest: object) -> int:
+    # Two users may send the same words, but only a retry sends the same object.
+    return digest("retry", str(history.whole), str(id(newest)))
 
 
 def _after(history: History) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 from loopstop._internal.conversations import Conversation, current_scope
 from loopstop._internal.errors import AgentKilled, Unwind, logger
@@ -11,10 +12,12 @@ from loopstop._internal.settings import Settings
 from loopstop_detection import stamps
 from loopstop_detection.findings import Stop
 from loopstop_detection.orders import Subject
+from loopstop_detection.recent import Recent
 from loopstop_detection.text import printable
 
 # More than a retry decorator uses, so that only a loop with no end of its own meets an Unwind.
 REFUSALS_BEFORE_UNWIND = 10
+_STOPS_A_SECOND = 20
 
 
 class Gate:
@@ -31,6 +34,7 @@ class Gate:
         self._journal = journal
         self._link = link
         self._owns_process = owns_process
+        self._refused: Recent[tuple[int, str], int] = Recent(16)
 
     def await_orders(self) -> None:
         if self._link and (seconds := self._link.seconds_to_wait()):
@@ -52,7 +56,8 @@ class Gate:
             if killed is None:
                 return
             if conversation is None:
-                self._acknowledge(killed)
+                if not self._is_flood(killed):
+                    self._acknowledge(killed)
                 raise killed
             news = self._record(conversation, killed)
         if news:
@@ -80,26 +85,37 @@ class Gate:
     def _record(self, conversation: Conversation, killed: AgentKilled) -> bool:
         """Put a refusal on record. Returns whether it is the first for its run and cause."""
         session = conversation.session
-        conversation.refusals += 1
-        session.last_refusal = str(killed)
+        # An outage is no reason to unwind a host that handles the refusal and waits.
+        if killed.finding or killed.order:
+            conversation.stops += not conversation.refusals
+            conversation.refusals += 1
+        session.last_refusal, session.active_ns = killed.reason, time.time_ns()
+        if conversation.prompt and (killed.finding or (killed.order and killed.order.runs)):
+            session.refused_runs[conversation.prompt] = conversation.run
         stop = Stop(
             reason=killed.reason,
             run=conversation.run,
             finding=killed.finding.id if killed.finding else None,
             order=killed.order.id if killed.order else None,
         ).model_dump_json()
-        if stop in session.told:
+        if stop in session.told or (not session.sequence and self._is_flood(killed)):
             return False
         session.told[stop] = None
         self._journal.note(conversation, "loopstop.stop", {stamps.STOP: stop})
         self._acknowledge(killed)
         return True
 
+    def _is_flood(self, killed: AgentKilled) -> bool:
+        """A host that starts work anew as fast as it is refused gets only so many stops on record."""
+        second = (int(time.monotonic()), killed.reason)
+        self._refused[second] = self._refused.get(second, 0) + 1
+        return self._refused[second] > _STOPS_A_SECOND
+
     def _acknowledge(self, killed: AgentKilled) -> None:
         if self._link and killed.order:
             self._link.acknowledge(killed.order, "stopped", killed.session_id)
 
     def _unwind_is_caught(self) -> bool:
-        if (scope := current_scope.get()) and scope.in_block:
+        if (scope := current_scope.get()) and scope.block and scope.block.open:
             return True
         return self._owns_process and threading.current_thread() is threading.main_thread()

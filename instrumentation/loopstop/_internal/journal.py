@@ -13,7 +13,6 @@ from opentelemetry.trace import SpanContext, Status, StatusCode
 from loopstop._internal import tracing
 from loopstop._internal.conversations import Conversation
 from loopstop._internal.errors import logger
-from loopstop._internal.outbox import Outbox
 from loopstop_detection import stamps
 from loopstop_detection.dialects import read_step
 from loopstop_detection.findings import Action, Finding
@@ -21,18 +20,15 @@ from loopstop_detection.span import Span
 from loopstop_detection.step import Step
 from loopstop_detection.text import encodable
 
-_SPAN_OVERHEAD_BYTES = 2048
-
+Sink = Callable[[ReadableSpan], None]
 OnStep = Callable[[Step], None]
 
 
 class Journal:
-    def __init__(
-        self, lock: threading.RLock, resource: Resource, outboxes: list[Outbox[ReadableSpan]], enforce: bool
-    ) -> None:
+    def __init__(self, lock: threading.RLock, resource: Resource, sinks: list[Sink], enforce: bool) -> None:
         self._lock = lock
         self._resource = resource
-        self._outboxes = outboxes
+        self._sinks = sinks
         self._enforce = enforce
         self._waiting: deque[tuple[Conversation, str, ReadableSpan, int | None, OnStep | None]] = deque()
         self._writing = False
@@ -83,9 +79,8 @@ class Journal:
         session.sequence += 1
         session.active_ns = time.time_ns()
         stamped = self._stamped(conversation, run, span, end_ns)
-        size = sum(len(value) for value in (span.attributes or {}).values() if isinstance(value, str))
-        for outbox in self._outboxes:
-            outbox.put(stamped, size + _SPAN_OVERHEAD_BYTES)
+        for sink in self._sinks:
+            sink(stamped)
         step = read_step(_engine_span(stamped))
         for finding in session.engine.observe(step):
             self._found(conversation, finding)

@@ -5,6 +5,7 @@ Every Python under `loopstop run` loads this, agent or not, so all that is heavy
 
 import atexit
 import os
+import sys
 import threading
 from functools import cache
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ class _Process:
         self.lock = threading.RLock()
         self.settings: Settings | None = None
         self.runtime: Runtime | None = None
+        self.before_fork: Runtime | None = None
         # True under `loopstop run`, where a kill that nothing catches is ours to turn into an exit.
         self.owned = False
 
@@ -38,7 +40,7 @@ def configure(settings: "Settings") -> None:
     with _process.lock:
         if settings != _process.settings:
             _close()
-            _process.settings, _process.runtime = settings, None
+            _process.settings, _process.runtime, _process.before_fork = settings, None, None
     runtime()
 
 
@@ -50,7 +52,8 @@ def runtime() -> "Runtime":
     with _process.lock:
         if _process.runtime is None:
             _process.settings = _process.settings or _settings_from_environment()
-            _process.runtime = Runtime(_process.settings, _process.owned)
+            _process.runtime = Runtime(_process.settings, _process.owned, _process.before_fork)
+            _flush_when_worker_ends()
         running = _process.runtime
     _install()
     return running
@@ -76,6 +79,15 @@ def _install() -> None:
     adapters.install_on_import()
 
 
+def _flush_when_worker_ends() -> None:
+    """A forked `multiprocessing` worker leaves by `os._exit`, which skips `atexit`."""
+    if "multiprocessing.util" in sys.modules:
+        from multiprocessing import parent_process, util
+
+        if parent_process():
+            util.Finalize(None, _close, exitpriority=0)
+
+
 def _close() -> None:
     if _process.runtime:
         _process.runtime.close()
@@ -84,4 +96,6 @@ def _close() -> None:
 def _forget_parent() -> None:
     # The parent's threads did not come along, and its locks may have been held.
     _process.lock = threading.RLock()
-    _process.runtime = None
+    _process.before_fork, _process.runtime = _process.runtime or _process.before_fork, None
+    if _process.before_fork:
+        _process.before_fork.leave_parent()

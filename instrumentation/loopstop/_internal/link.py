@@ -16,10 +16,13 @@ from loopstop_detection.orders import Acknowledgement, Order
 
 FIRST_WAIT_SECONDS = 1.0
 _ACKNOWLEDGEMENT_BYTES = 1024
+_SPAN_OVERHEAD_BYTES = 2048
 
 
 class Link:
-    def __init__(self, settings: Settings, process: str, holds_session: Callable[[str], bool]) -> None:
+    def __init__(
+        self, settings: Settings, process: str, holds_session: Callable[[str], bool], parent: "Link | None"
+    ) -> None:
         assert settings.url
         self._settings = settings
         self._process = process
@@ -28,12 +31,16 @@ class Link:
         # A connection and a thread each, so that no order or acknowledgement queues behind spans.
         self._span_client = Client(settings.url, settings.token)
         self._control_client = Client(settings.url, settings.token)
-        self.feed = OrderFeed(Client(settings.url, settings.token), self._received, self._report)
-        self.spans: Outbox[ReadableSpan] = Outbox("spans for the server", self._send_spans)
+        self.feed: OrderFeed = OrderFeed(Client(settings.url, settings.token), self._received, self._report)
+        self._spans: Outbox[ReadableSpan] = Outbox("spans for the server", self._send_spans)
         self._acknowledgements: Outbox[Acknowledgement] = Outbox(
             "acknowledgements", self._send_acknowledgements
         )
-        self.feed.start()
+        self.feed.start(parent.feed if parent else None)
+
+    def send(self, span: ReadableSpan) -> None:
+        size = sum(len(value) for value in (span.attributes or {}).values() if isinstance(value, str))
+        self._spans.put(span, size + _SPAN_OVERHEAD_BYTES)
 
     def seconds_to_wait(self) -> float:
         """How long a gate may still wait for the standing orders. The time is granted once."""
@@ -54,12 +61,12 @@ class Link:
 
     def close(self, deadline: float) -> None:
         self.feed.close()
-        self.spans.close()
+        self._spans.close()
         self._acknowledgements.close()
         # A server that never answered is not waited for a second time.
         if self.feed.ever_connected or self.seconds_to_wait():
             self._acknowledgements.wait(deadline)
-            self.spans.wait(deadline)
+            self._spans.wait(deadline)
 
     def _received(self, order: Order) -> None:
         match = order.match

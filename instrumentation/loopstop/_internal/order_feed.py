@@ -36,11 +36,14 @@ class OrderFeed:
         self._on_order = on_order
         self._on_trouble = on_trouble
         self._lock = threading.Lock()
-        self._orders = StandingOrders()
-        self._server_ahead_seconds = 0.0
+        self._orders: StandingOrders = StandingOrders()
+        self._server_ahead_seconds: float = 0
         self._closed = threading.Event()
 
-    def start(self) -> None:
+    def start(self, parent: "OrderFeed | None") -> None:
+        """`parent` is the feed before a fork, whose orders hold until the server is heard from."""
+        if parent:
+            self._orders, self._server_ahead_seconds = parent._orders, parent._server_ahead_seconds
         threading.Thread(target=self._run, name="loopstop orders", daemon=True).start()
 
     def close(self) -> None:

@@ -5,7 +5,11 @@ from pathlib import Path
 
 import orjson
 from google.protobuf.json_format import MessageToDict
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.sdk.trace import ReadableSpan
+
+from loopstop._internal.errors import warn_once
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_OPENING = b'{"resourceSpans"'
@@ -25,11 +29,17 @@ def prepare(path: Path) -> None:
         raise ValueError(f"cannot record to {path}: it exists and is not a recording")
 
 
-def append(path: Path, request: ExportTraceServiceRequest) -> None:
-    """One write for each batch, so that processes can share a file. Protobuf requests join end to end."""
-    content = _json_line(request) if _wants_json(path) else request.SerializeToString()
-    with path.open("ab") as file:
-        file.write(content)
+def append(path: Path, span: ReadableSpan) -> None:
+    """Written at once, like a log line, so that it outlives a process that is ended without warning.
+
+    Each span is one write, so that processes can share a file. Protobuf requests join end to end.
+    """
+    request = encode_spans([span])
+    try:
+        with path.open("ab") as file:
+            file.write(_json_line(request) if _wants_json(path) else request.SerializeToString())
+    except OSError as error:
+        warn_once("record", f"Loopstop cannot record to {path}: {error.strerror}.")
 
 
 def _wants_json(path: Path) -> bool:

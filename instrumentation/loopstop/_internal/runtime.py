@@ -4,30 +4,33 @@ import os
 import socket
 import threading
 import time
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan
 
-from loopstop._internal import recording
+from loopstop._internal import recording, tracing
 from loopstop._internal.conversations import Conversations, new_id
-from loopstop._internal.errors import warn_once
 from loopstop._internal.gate import Gate
-from loopstop._internal.journal import Journal
+from loopstop._internal.journal import Journal, Sink
 from loopstop._internal.link import Link
-from loopstop._internal.outbox import Outbox
 from loopstop._internal.settings import Settings
 from loopstop_detection import stamps
 
 FLUSH_SECONDS = 2.0
+_LOCK_PATIENCE_SECONDS = 0.25
 
 
 class Runtime:
-    def __init__(self, settings: Settings, owns_process: bool) -> None:
+    def __init__(self, settings: Settings, owns_process: bool, parent: "Runtime | None" = None) -> None:
+        """`parent` is the runtime before a fork. Its kills and orders hold in the child too."""
         self.settings = settings
         self.lock = threading.RLock()
-        self.conversations = Conversations(settings.policy, settings.service)
+        self.conversations: Conversations = (
+            parent.conversations if parent else Conversations(settings.policy, settings.service)
+        )
+        self._put_off: deque[Callable[[], None]] = deque()
         process = f"{socket.gethostname()}:{os.getpid()}:{new_id()[:4]}"
         resource = Resource.create(
             {
@@ -36,29 +39,37 @@ class Runtime:
                 stamps.MODE: settings.policy.mode,
             }
         )
-        self._link = Link(settings, process, self.conversations.holds) if settings.url else None
-        self._file = _recorder(settings.record) if settings.record else None
-        outboxes = [outbox for outbox in (self._link.spans if self._link else None, self._file) if outbox]
-        self.journal = Journal(self.lock, resource, outboxes, enforce=settings.policy.mode == "enforce")
-        self.gate = Gate(settings, self.lock, self.journal, self._link, owns_process)
+        self.link: Link | None = None
+        sinks: list[Sink] = [partial(recording.append, settings.record)] if settings.record else []
+        if settings.url:
+            self.link = Link(settings, process, self.conversations.holds, parent.link if parent else None)
+            sinks.append(self.link.send)
+        self.journal = Journal(self.lock, resource, sinks, enforce=settings.policy.mode == "enforce")
+        self.gate = Gate(settings, self.lock, self.journal, self.link, owns_process)
+
+    def when_free(self, work: Callable[[], None]) -> None:
+        """Do this under the lock, now or at the next request.
+
+        The garbage collector may call this on a thread that holds what the lock's holder is waiting for.
+        """
+        self._put_off.append(work)
+        if self.lock.acquire(timeout=_LOCK_PATIENCE_SECONDS):
+            try:
+                self.catch_up()
+            finally:
+                self.lock.release()
+
+    def catch_up(self) -> None:
+        while self._put_off:
+            self._put_off.popleft()()
+
+    def leave_parent(self) -> None:
+        """The first thing to happen in a forked child, where no other thread runs."""
+        tracing.forget_parent()
+        self.conversations.restart_streams()
 
     def close(self) -> None:
         """Send what is left, for a short while at most."""
-        deadline = time.monotonic() + FLUSH_SECONDS
-        if self._file:
-            self._file.close()
-        if self._link:
-            self._link.close(deadline)
-        if self._file:
-            self._file.wait(deadline + FLUSH_SECONDS)
-
-
-def _recorder(path: Path) -> Outbox[ReadableSpan]:
-    def append(spans: list[ReadableSpan]) -> bool:
-        try:
-            recording.append(path, encode_spans(spans))
-        except OSError as error:
-            warn_once("record", f"Loopstop cannot record to {path}: {error.strerror}.")
-        return True
-
-    return Outbox("spans for the recording", append)
+        self.when_free(lambda: None)
+        if self.link:
+            self.link.close(time.monotonic() + FLUSH_SECONDS)

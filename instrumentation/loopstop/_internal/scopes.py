@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from loopstop._internal import tracing
-from loopstop._internal.conversations import Scope, current_scope
+from loopstop._internal.conversations import Block, Scope, current_scope
 from loopstop._internal.runtime import Runtime
 from loopstop_detection import stamps
 from loopstop_detection.text import encodable, parse_json
@@ -31,17 +31,18 @@ def open_block(
     if outer is None:
         host_span = trace.get_current_span().get_span_context()
         parent = host_span if host_span.is_valid else None
-        outer = Scope(encodable(session_id) or secrets.token_hex(16), "", (), "", parent, in_block=False)
+        outer = Scope(encodable(session_id) or secrets.token_hex(16), "", (), "", parent)
     agent = encodable(agent or runtime.settings.service)
+    block = Block()
     path = (*outer.agent_path, agent)[-_LONGEST_PATH:]
-    scope = Scope(outer.session_id, encodable(user) or outer.user, path, outer.run, None, in_block=True)
+    scope = Scope(outer.session_id, encodable(user) or outer.user, path, outer.run, None, block)
 
     def ended(span: ReadableSpan) -> None:
         with runtime.lock:
             conversation = (
                 scope.conversations[-1] if scope.conversations else runtime.conversations.begin(scope)
             )
-            runtime.journal.add(conversation, conversation.run or conversation.id, span)
+            runtime.journal.add(conversation, conversation.run, span)
 
     span = tracing.tracer().start_span(
         f"invoke_agent {agent}",
@@ -51,6 +52,7 @@ def open_block(
     scope.parent = span.get_span_context()
 
     def close(error: BaseException | None) -> None:
+        block.open = False
         if error is not None:
             span.set_status(trace.StatusCode.ERROR)
             span.set_attribute("error.type", type(error).__qualname__)
@@ -92,7 +94,6 @@ def _from_headers(headers: Mapping[str, str]) -> Scope | None:
         tuple(encodable(str(name)) for name in path) if isinstance(path, list) else (),
         values.get(stamps.RUN, ""),
         parent if parent.is_valid else None,
-        in_block=False,
     )
 
 
@@ -104,4 +105,4 @@ def _around(runtime: Runtime) -> Scope | None:
     with runtime.lock:
         conversation = runtime.conversations.here()
     run = conversation.run if conversation else ""
-    return Scope(scope.session_id, scope.user, scope.agent_path, run, scope.parent, scope.in_block)
+    return Scope(scope.session_id, scope.user, scope.agent_path, run, scope.parent, scope.block)

@@ -41,7 +41,7 @@ class ToolCall:
                 conversation.agent_path,
                 run,
                 self._span.get_span_context(),
-                in_block=bool(outer and outer.in_block),
+                outer.block if outer else None,
             )
         )
 

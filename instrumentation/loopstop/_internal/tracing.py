@@ -18,6 +18,7 @@ from loopstop._internal.errors import shielded
 
 OnEnd = Callable[[ReadableSpan], None]
 
+_OPEN_SPANS = 4096
 _ON_END = context.create_key("loopstop.on_end")
 _environment_lock = threading.RLock()
 
@@ -36,16 +37,29 @@ class _Router(SpanProcessor):
     """Hands each finished span to the callback that was in its context when it started."""
 
     def __init__(self) -> None:
-        self._open: dict[int, OnEnd] = {}
+        self.open: dict[int, OnEnd] = {}
 
     def on_start(self, span: Span, parent_context: context.Context | None = None) -> None:
         if on_end := context.get_value(_ON_END, parent_context):
-            self._open[span.get_span_context().span_id] = cast(OnEnd, on_end)
+            self.open[span.get_span_context().span_id] = cast(OnEnd, on_end)
+            if len(self.open) > _OPEN_SPANS:
+                # The span of a raw response that is never read is never ended.
+                self.open.pop(next(iter(self.open.copy())), None)
 
     def on_end(self, span: ReadableSpan) -> None:
-        if span.context and (on_end := self._open.pop(span.context.span_id, None)):
+        if span.context and (on_end := self.open.pop(span.context.span_id, None)):
             with shielded("judging a step"):
                 on_end(span)
+
+
+_router = _Router()
+
+
+def forget_parent() -> None:
+    """After a fork, the spans that were open are the parent's to end."""
+    global _environment_lock
+    _environment_lock = threading.RLock()
+    _router.open.clear()
 
 
 @cache
@@ -57,7 +71,7 @@ def provider() -> TracerProvider:
         made = TracerProvider(
             ALWAYS_ON, Resource.get_empty(), shutdown_on_exit=False, id_generator=_Ids(), span_limits=limits
         )
-    made.add_span_processor(_Router())
+    made.add_span_processor(_router)
     return made
 
 

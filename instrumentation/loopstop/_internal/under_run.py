@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from types import TracebackType
 
 from loopstop._internal import lifecycle
@@ -28,7 +29,7 @@ def start() -> None:
     logger.addHandler(teller)
     logger.setLevel(logging.WARNING)
     logger.propagate = False
-    previous_hook = sys.excepthook
+    previous_hook, previous_thread_hook = sys.excepthook, threading.excepthook
 
     def end_quietly(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         killed = kill_within(error)
@@ -39,5 +40,9 @@ def start() -> None:
             print(killed, file=sys.stderr)
         sys.exit(EXIT_KILLED)
 
-    sys.excepthook = end_quietly
+    def end_thread_quietly(failure: threading.ExceptHookArgs) -> None:
+        if not kill_within(failure.exc_value):
+            previous_thread_hook(failure)
+
+    sys.excepthook, threading.excepthook = end_quietly, end_thread_quietly
     lifecycle.own_process()

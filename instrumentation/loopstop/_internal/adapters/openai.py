@@ -142,12 +142,14 @@ def _guard_attempt(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str
 
 
 def _open(kwargs: dict[str, Any]) -> ModelCall | None:
-    if isinstance(kwargs.get("messages"), Iterator):
-        # It is about to be read three times: here, by the instrumentor, and by the client.
-        kwargs["messages"] = list(kwargs["messages"])
+    for name in ("messages", "tools"):
+        if isinstance(kwargs.get(name), Iterator):
+            # The instrumentor would use it up before the client could send it.
+            kwargs[name] = list(kwargs[name])
     with shielded("reading a request"):
+        messages = _items(kwargs.get("messages"))
         return ModelCall(
-            lifecycle.runtime(), [_message(message) for message in _items(kwargs.get("messages"))]
+            lifecycle.runtime(), list(map(_message, messages)), messages[-1] if messages else None
         )
     return None
 
