@@ -8,6 +8,7 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from loopstop_detection.policy import Policy
 from loopstop_detection.text import printable
 from loopstop_processor.order_book import OrderBook
+from loopstop_processor.pipeline import Pipeline
 from loopstop_processor.reports import StoredReport, stored_report
 from loopstop_processor.store.reader import Reader, SessionSummary
 
@@ -21,12 +22,15 @@ class _AnyText(PathConvertor):
 register_url_convertor("any_text", _AnyText())
 
 
-def routes(reader: Reader, orders: OrderBook, policy: Policy) -> APIRouter:
+def routes(reader: Reader, orders: OrderBook, pipeline: Pipeline, policy: Policy) -> APIRouter:
     router = APIRouter(prefix="/api/v1", tags=["sessions"])
 
     @router.get("/sessions")
     def latest_sessions(limit: Annotated[int, Query(ge=1, le=100_000)] = 50) -> list[SessionSummary]:
-        return reader.latest(limit)
+        summaries = reader.latest(limit)
+        for summary in summaries:
+            summary.tension = pipeline.tension(summary.session_id)
+        return summaries
 
     @router.get("/sessions/{session_id:any_text}")
     def session_report(session_id: str) -> StoredReport:

@@ -87,7 +87,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         routers = (
             otlp_http.routes(pipeline),
             control.routes(orders, pipeline, push, control_threads),
-            queries.routes(reader, orders, settings.policy),
+            queries.routes(reader, orders, pipeline, settings.policy),
         )
         config = uvicorn.Config(
             create_app(routers, settings.token),

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from loopstop_detection.report import Report
     from loopstop_detection.step import Step
 
-_COLOURS = {"ok": "green", "warn": "yellow", "kill": "red"}
+_COLOURS = {"ok": "green", "warn": "yellow", "pause": "magenta", "kill": "red"}
 
 
 class Format(StrEnum):
@@ -78,11 +78,18 @@ def describe(report: "Report") -> Iterator[str]:
     if report.input_tokens is not None:
         out = "" if report.output_tokens is None else f" and {report.output_tokens:,} out"
         counts.append(f"{report.input_tokens:,} tokens in{out}")
-    yield f"  {', '.join(counts)}"
+    if report.dollars is not None:
+        counts.append(f"${report.dollars:,.2f}" if report.dollars >= 0.01 else "under $0.01")
+    yield f"  {', '.join(counts)}, tension {report.tension:.2f}"
     for finding in report.findings:
         when = plural(finding.after_llm_calls, "model call")
         when += f" and {plural(finding.after_tool_calls, 'tool call')}"
         yield f"  {finding.action} ({finding.detector}), after {when}: {printable(finding.message)}"
+        shown = (
+            f"step{'s' * (len(finding.steps) > 1)} {', '.join(str(mark.number) for mark in finding.steps)}"
+        )
+        ended = f"; last progress at step {finding.last_progress.number}" if finding.last_progress else ""
+        yield f"    {shown}{ended}"
     for reason, times in Counter(stop.reason for stop in report.stops).items():
         yield f"  stopped{f' {times} times' if times > 1 else ''}: {printable(reason, 300)}"
     for note in report.notes:

@@ -18,19 +18,21 @@ Url = Annotated[
 
 
 def sessions(limit: Annotated[int, typer.Option(min=1)] = 20, url: Url = None) -> None:
-    """List the sessions last heard from."""
+    """List the sessions last heard from, the tensest first."""
     found = _ask(url, "GET", "/sessions", params={"limit": limit})
+    found.sort(key=lambda one: -(one["tension"] or 0))
     if not found:
         print("No sessions yet. Start an agent with `loopstop run -- python agent.py`.")
         return
     show_table(
-        ("Session", "Services", "Last heard", "Verdict"),
+        ("Session", "Services", "Last heard", "Verdict", "Tension"),
         (
             (
                 one["session_id"],
                 ", ".join(one["services"]),
                 _local(one["last_received_at"]),
                 one["live_verdict"],
+                "" if one["tension"] is None else f"{one['tension']:.2f}",
             )
             for one in found
         ),

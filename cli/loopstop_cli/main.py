@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from loopstop_cli import analyze, control, run, serve
+from loopstop_cli import analyze, control, policy, run, serve
 from loopstop_cli.demo.command import demo
 from loopstop_cli.terminal import Failure, complain
 
@@ -23,6 +23,7 @@ app.command()(serve.serve)
 app.command()(analyze.analyze)
 for command in (control.sessions, control.kill, control.release, control.orders):
     app.command()(command)
+app.add_typer(policy.app, name="policy")
 
 
 def _show_version(asked: bool) -> None:

@@ -11,6 +11,7 @@ from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.session import Session
 from loopstop_detection.step import Step
+from loopstop_processor.user_sessions import UserSessions
 
 MAX_SESSIONS = 50_000
 IDLE_SECONDS = 1800
@@ -52,11 +53,12 @@ class _Seen:
 
 
 class LiveSessions:
-    """For one thread, but for `locate`. `now` is any clock that counts seconds and never goes back."""
+    """For one thread, but for `locate` and `tension`. `now` counts seconds and never goes back."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._seen = _Seen()
+        self._users = UserSessions(policy)
         self._index = SessionIndex(_TRACES, on_alias=self._merge)
         self._sessions: Recent[str, _Live] = Recent(MAX_SESSIONS)
         self._schedule: list[tuple[float, str]] = []
@@ -84,7 +86,10 @@ class LiveSessions:
             live.scheduled_for = None
             for item in live.buffer.take(now):
                 observing = isinstance(item, Step) and bool(item.stamp and item.stamp.observing)
-                for finding in live.engine.observe(item):
+                findings = live.engine.observe(item)
+                if isinstance(item, Step):
+                    findings += self._users.observe(session_id, item, live.engine)
+                for finding in findings:
                     yield Found(session_id, finding, observing)
             self._reschedule(session_id, live)
         while self._sessions and next(iter(self._sessions.values())).heard_at < now - IDLE_SECONDS:
@@ -102,6 +107,10 @@ class LiveSessions:
         session_id = self._index.peek(name)
         live = self._sessions.get(session_id)
         return session_id, live.engine.run if live else ""
+
+    def tension(self, session_id: str) -> float | None:
+        live = self._sessions.get(session_id)
+        return live.engine.judge.tension if live else None
 
     def _reschedule(self, session_id: str, live: _Live) -> None:
         due = live.buffer.next_due()

@@ -104,7 +104,7 @@ class OrderBook:
 
     def enforce(self, session: str, finding: Finding) -> None:
         """Order a stop to the runs of a finding, unless a detector's order on each already stands."""
-        subjects = (Subject(session=session, run=run) for run in finding.runs)
+        subjects = (Subject(session=session, run=run) for run in finding.runs or ["any other"])
         if not all(any(order.finding for order in self.reaching(subject)) for subject in subjects):
             author = f"detector:{finding.detector}"
             self.issue(Match(session=session), finding.message, author, DETECTOR_ORDER_SECONDS, finding)

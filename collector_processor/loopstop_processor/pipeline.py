@@ -9,7 +9,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from loopstop_detection.dialects import read_step
-from loopstop_detection.findings import Action
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.text import printable
@@ -77,6 +76,9 @@ class Pipeline:
     def locate(self, name: str) -> tuple[str, str]:
         return self._live.locate(name)
 
+    def tension(self, session_id: str) -> float | None:
+        return self._live.tension(session_id)
+
     def close(self) -> None:
         """Finish the exports already submitted. Steps that still wait for others are left to replays."""
         self._exports.put(None)
@@ -113,7 +115,8 @@ class Pipeline:
             rows.add_span(session_id, received, step)
             if step.finding and step.stamp and step.finding.id not in self._known_findings:
                 # The agent has stopped itself, but only an order reaches what it started elsewhere.
-                self._act_on(Found(session_id, step.finding, step.stamp.observing), rows)
+                observing = self._policy.rules(step.service, step.agent).mode == "observe"
+                self._act_on(Found(session_id, step.finding, observing or step.stamp.observing), rows)
         for alias, session_id in self._live.take_aliases():
             rows.add_alias(alias, session_id)
         self._judge()
@@ -132,7 +135,7 @@ class Pipeline:
 
     def _act_on(self, found: Found, rows: Rows) -> None:
         finding = found.finding
-        if finding.action is Action.KILL and self._policy.mode == "enforce" and not found.observing:
+        if finding.stops and not found.observing:
             try:
                 self._orders.enforce(found.session, finding)
             except Unavailable as error:

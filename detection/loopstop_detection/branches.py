@@ -19,6 +19,7 @@ class Branch:
     run: str = ""
     # Whether another branch set this one to work. Its prompts then start no run.
     nested: bool = False
+    depth: int = 0
     # The model step whose calls are now being made, and what it asked for.
     attempt: str = ""
     asked: list[str] = field(default_factory=list)

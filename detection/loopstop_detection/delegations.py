@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from loopstop_detection.branches import Branch
 from loopstop_detection.messages import ToolCall
 from loopstop_detection.step import Kind, Step
-from loopstop_detection.text import parse_json
+from loopstop_detection.text import is_placeholder, parse_json
 
 _OFFERS = 32
 _SHORTEST_QUOTE = 12
@@ -35,19 +35,20 @@ class Delegations:
     def taken_up(self, step: Step, branch: Branch) -> Step | None:
         """The delegation that led to this model step, if one did."""
         prompt = step.turn.prompt if step.turn else None
-        if not prompt:
+        if not prompt or is_placeholder(prompt):
             return None
         path = step.stamp.agent_path if step.stamp else ()
         if len(path) > 1 and path[-2] != path[-1]:
-            giver = path[-2]
+            giver, depth = path[-2], 0
         elif offer := next((o for o in reversed(self._offers) if _fits(o, prompt, step, branch)), None):
             self._offers.remove(offer)
-            giver = offer.actor
+            # Only a giver that is waiting for the answer stands above the taker.
+            giver, depth = offer.actor, offer.branch.depth + _is_open(offer)
         else:
             return None
         delegation = step.implied()
         delegation.kind, delegation.agent, delegation.target = Kind.DELEGATION, giver, step.actor
-        delegation.arguments = prompt
+        delegation.arguments, delegation.depth = prompt, depth
         return delegation
 
     def note_reply(self, step: Step, branch: Branch) -> None:
@@ -70,8 +71,11 @@ def _fits(offer: _Offer, prompt: str, step: Step, branch: Branch) -> bool:
     if offer.actor != step.actor:
         return whole_prompt or offer.length >= _SHORTEST_QUOTE
     # Copies of one agent on one task also quote their prompt, so a call to itself needs more proof.
-    still_open = any(call is offer.call for call in offer.branch.awaited)
-    return whole_prompt and still_open and offer.end_ns <= step.start_ns
+    return whole_prompt and _is_open(offer) and offer.end_ns <= step.start_ns
+
+
+def _is_open(offer: _Offer) -> bool:
+    return any(call is offer.call for call in offer.branch.awaited)
 
 
 def _strings(arguments: object) -> Iterator[str]:

@@ -1,15 +1,27 @@
 """What a detector found, and what was done about it."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from loopstop_detection.rules import Mode
 
 
 class Action(StrEnum):
     """From the mildest to the strongest."""
 
     WARN = "warn"
+    PAUSE = "pause"
     KILL = "kill"
+
+
+@dataclass(slots=True, frozen=True)
+class Mark:
+    """Points at a step. Model calls, tool calls and hand-offs are numbered together, from 1."""
+
+    number: int
+    span_id: str
 
 
 class Finding(BaseModel):
@@ -21,9 +33,15 @@ class Finding(BaseModel):
     after_llm_calls: int
     after_tool_calls: int
     message: str
-    runs: tuple[str, ...] = Field(description="The runs that took part, the one that set it off first.")
-    steps: tuple[str, ...] = Field(description="Ids of the spans that show it.")
+    steps: tuple[Mark, ...] = Field(description="The steps that show it; of many, the latest.")
+    last_progress: Mark | None = Field(description="The step where progress ended, if any was made.")
+    runs: tuple[str, ...] = Field(description="The runs that took part. None means the whole session.")
+    mode: Mode = Field(description="Whether the policy has its action enforced, or only reported.")
     policy: str = Field(description="The hash of the policy that it was made under.")
+
+    @property
+    def stops(self) -> bool:
+        return self.mode == "enforce" and self.action is not Action.WARN
 
 
 class Stop(BaseModel):

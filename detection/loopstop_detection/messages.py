@@ -95,6 +95,11 @@ class Turn:
         )
 
 
+def first_reply(outputs: Sequence[Message]) -> Message:
+    """The reply among a model's outputs. Some APIs put a message of reasoning, with no text, before it."""
+    return next((message for message in outputs if message.text or message.calls), outputs[0])
+
+
 def _history(identities: list[str]) -> History:
     return History(whole=digest(*identities), last=digest(*identities[-1:]))
 

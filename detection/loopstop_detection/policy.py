@@ -1,93 +1,119 @@
-"""The thresholds and actions that turn steps into findings."""
+"""A policy: rules, their overrides by service, agent and tool, and prices."""
 
 import difflib
 import tomllib
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
-from loopstop_detection.text import digest, printable
+from loopstop_detection.presets import CHANGES
+from loopstop_detection.rules import Price, Rules
+from loopstop_detection.text import canonical, digest, printable
 
-Response = Literal["off", "warn", "kill"]
+_OVERRIDES = ("services", "agents", "tools")
 
 
 class PolicyError(ValueError):
     """A policy that cannot be used. The message says why."""
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+class Policy(Rules):
+    prices: dict[str, Price] = Field(default_factory=dict)
+    services: dict[str, Rules] = Field(default_factory=dict)
+    agents: dict[str, Rules] = Field(default_factory=dict)
+    tools: dict[str, Rules] = Field(default_factory=dict)
 
+    def rules(self, service: str = "", agent: str = "", tool: str = "") -> Rules:
+        """The rules for one step. A tool's override beats an agent's, which beats a service's."""
+        found = (self.services.get(service), self.agents.get(agent), self.tools.get(tool))
+        if not any(found):
+            return self
+        key = (service if found[0] else None, agent if found[1] else None, tool if found[2] else None)
+        if key not in self._resolved:
+            merged = self.model_dump(include=set(Rules.model_fields))
+            for override in filter(None, found):
+                merged = _merged(merged, override.model_dump(exclude_unset=True))
+            self._resolved[key] = Rules.model_validate(merged)
+        return self._resolved[key]
 
-class Repeat(_Section):
-    action: Response = "kill"
-    times: int = Field(5, ge=2)
-
-
-class Delegation(_Section):
-    action: Response = "kill"
-    laps: int = Field(3, ge=2)
-    handoffs: int = Field(5, ge=2)
-
-
-class TokenGrowth(_Section):
-    action: Response = "warn"
-    calls: int = Field(30, ge=2)
-    tokens_per_call: int = Field(200, ge=1)
-    total_tokens: int = Field(750_000, ge=0)
-
-
-class Detectors(_Section):
-    repeat: Repeat = Repeat()
-    delegation: Delegation = Delegation()
-    token_growth: TokenGrowth = TokenGrowth()
-
-
-class Pacing(_Section):
-    seconds: float = Field(10, gt=0)
-    allowance_seconds: float = Field(3600, ge=0)
-
-
-class Tool(_Section):
-    polls: bool = False
-
-
-class Policy(_Section):
-    mode: Literal["enforce", "observe"] = "enforce"
-    pacing: Pacing = Pacing()
-    detectors: Detectors = Detectors()
-    tools: dict[str, Tool] = {}
+    def as_table(self) -> dict[str, Any]:
+        """The whole policy, in the form of a file that gives it back."""
+        table = self.model_dump(include=set(Rules.model_fields))
+        table["prices"] = {model: price.model_dump(exclude_none=True) for model, price in self.prices.items()}
+        for kind in _OVERRIDES:
+            table[kind] = {
+                name: one.model_dump(exclude_unset=True) for name, one in getattr(self, kind).items()
+            }
+        return {key: value for key, value in table.items() if value != {}}
 
     @cached_property
     def hash(self) -> str:
-        """Names the rules. The mode is left out, since it changes no finding."""
-        return f"{digest(self.model_dump_json(exclude={'mode'})):016x}"
+        return f"{digest(str(canonical(self.as_table()))):016x}"
+
+    @cached_property
+    def detectors_in_use(self) -> frozenset[str]:
+        """Those that are on for at least some step."""
+        overrides = [one for kind in _OVERRIDES for one in getattr(self, kind).values()]
+        tables = [self.model_dump(), *(one.model_dump(exclude_unset=True) for one in overrides)]
+        sections = [section for table in tables for section in table.get("detectors", {}).items()]
+        return frozenset(name for name, section in sections if section.get("action", "off") != "off")
+
+    @cached_property
+    def _resolved(self) -> dict[tuple[str | None, ...], Rules]:
+        return {}
 
 
-PRESETS: Mapping[str, Policy] = {"default": Policy()}
+PRESETS: Mapping[str, Policy] = {name: Policy.model_validate(changes) for name, changes in CHANGES.items()}
 
 
 def parse_policy(content: bytes) -> Policy:
     try:
         utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return Policy.model_validate(tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig")))
+        table = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+        preset = table.pop("extends", "default")
+        if not isinstance(preset, str) or preset not in CHANGES:
+            raise PolicyError(f"extends: {printable(str(preset))} is no preset ({', '.join(CHANGES)})")
+        return Policy.model_validate(_merged(CHANGES[preset], table))
     except UnicodeDecodeError as error:
         raise PolicyError(f"it is not UTF-8 text (byte {error.start})") from None
     except tomllib.TOMLDecodeError as error:
         raise PolicyError(f"it is not valid TOML: {error}") from None
+    except RecursionError:
+        raise PolicyError("it is nested too deeply") from None
     except ValidationError as error:
         raise PolicyError("; ".join(map(_explain, error.errors()))) from None
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged
 
 
 def _explain(error: Mapping[str, Any]) -> str:
     path = [str(part) for part in error["loc"]]
     key = printable(".".join(path))
+    if error["type"] in ("model_type", "dict_type"):
+        return f"{key} must be a table, as in [{key}]"
     if error["type"] != "extra_forbidden":
         return f"{key}: {error['msg']}"
     section: Any = Policy
     for part in path[:-1]:
         section = get_args(section)[1] if get_args(section) else section.model_fields[part].annotation
-    (nearest,) = difflib.get_close_matches(path[-1], list(section.model_fields), n=1, cutoff=0)
-    return f"unknown key {key} (the nearest is {nearest})"
+    # A key may be spelled well and stand in the wrong table, so those further down are candidates too.
+    known = _keys(section) | ({"extends": "extends"} if section is Policy else {})
+    (nearest,) = difflib.get_close_matches(path[-1], list(known), n=1, cutoff=0)
+    return f"unknown key {key} (the nearest is {known[nearest]})"
+
+
+def _keys(section: Any) -> dict[str, str]:
+    """Each key in or under a section, with the way to it."""
+    keys = {name: name for name in getattr(section, "model_fields", ())}
+    for name in list(keys):
+        for key, way in _keys(section.model_fields[name].annotation).items():
+            keys.setdefault(key, f"{name}.{way}")
+    return keys

@@ -1,64 +1,184 @@
-"""Asking of each step whether it brought anything new."""
+"""Asking of each step whether it brought anything new, and keeping count of those that did not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
+from loopstop_detection.findings import Mark
+from loopstop_detection.novelty.memory import Memory
+from loopstop_detection.pacing import Laps, WaitingClock
 from loopstop_detection.recent import Recent
+from loopstop_detection.rules import Rules
 from loopstop_detection.step import Kind, Step
 from loopstop_detection.text import digest
 
 _SIGNATURES = 1024
+_TOOLS_NAMED = 5
+
+
+class Novelty(Enum):
+    # Also whatever could not be read: unknown content is never the same as anything.
+    NEW = auto()
+    # The same call to the same result, or the same reply.
+    REPEATED = auto()
+    # Other arguments in name only, and nothing new came back.
+    REWORDED = auto()
+    # A model call that asks for tools. They will tell.
+    UNDECIDED = auto()
 
 
 @dataclass(slots=True)
-class Judged:
-    """A step, as a detector sees it."""
+class Stall:
+    """A branch's steps since its last progress. Each attempt counts once, and paced ones not at all."""
 
-    step: Step
-    run: str
-    # The model step that asked for this call. Calls with one attempt were decided on together.
-    attempt: str
-    # What makes this step the same as another. None where content is missing or there is none.
+    attempts: Laps
+    # How many of the counted attempts were rewordings, and how many were several calls in one reply.
+    reworded: int = 0
+    batches: int = 0
+    # The laps of the latest tool call, back to the last call that was another.
+    running: Laps | None = None
+    # By signature. The last step that made progress is the first lap of its own.
+    laps: dict[int, Laps] = field(default_factory=dict)
+    tools: dict[str, None] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Standing:
+    """What a step did for its branch, or for its team."""
+
+    novelty: Novelty
     signature: int | None
-    progress: bool
-    # A clock that stands still during model calls: the difference of two readings is time spent waiting.
-    waiting_clock_ns: int
+    clock_ns: int
+    last_progress: Mark | None
+    # Whether it added to the stall's count, which a paced or parallel step does not.
+    counted: bool = False
 
 
-def signature(step: Step) -> int | None:
-    if step.kind is Kind.MODEL:
-        return digest("said", step.reply.text) if step.reply and step.reply.text.strip() else None
-    if step.arguments is None:
-        return None
-    if step.kind is Kind.TOOL:
-        return None if step.result is None else digest("tool", step.tool, step.arguments, step.result)
-    return digest(step.kind, step.actor, step.target, step.arguments)
+class BranchProgress:
+    def __init__(self) -> None:
+        self.stall = Stall(Laps(0))
+        self._memory = Memory()
+        self._clock = WaitingClock()
+        # When each was last seen: by the waiting clock, by the real one, and in which attempt.
+        self._seen: Recent[int, tuple[int, int, str]] = Recent(_SIGNATURES)
+        self._last_progress: Mark | None = None
+        self._attempt = ""
+        self._end_ns = 0
+        self._is_batch = False
+        self._last_call: int | None = None
+
+    def judge(self, step: Step, mark: Mark, attempt: str, rules: Rules) -> Standing:
+        clock_ns = self._clock.after(step)
+        if step.kind is Kind.MODEL:
+            self._is_batch = bool(step.reply and len(step.reply.calls) > 1)
+        novelty, signature = (Novelty.NEW, None) if rules.exempt else self._classify(step)
+        standing = Standing(novelty, signature, clock_ns, self._last_progress)
+        if novelty is Novelty.NEW:
+            self.stall, self._last_progress = Stall(Laps(clock_ns)), mark
+        if signature is not None:
+            self._count(step, mark, attempt, rules, standing)
+        if novelty is not Novelty.UNDECIDED:
+            self._attempt, self._end_ns = attempt, step.end_ns
+        return standing
+
+    def start_over(self, clock_ns: int) -> None:
+        """After a finding, so that a loop which goes on is found again in the same shape."""
+        self.stall = Stall(Laps(clock_ns))
+
+    def _classify(self, step: Step) -> tuple[Novelty, int | None]:
+        if step.kind is Kind.MODEL:
+            if step.turn and step.turn.prompt:
+                self._memory.note_prompt(step.turn.prompt)
+            if not step.says or (step.reply and step.reply.calls):
+                return Novelty.UNDECIDED, None
+            signature = digest("said", step.says)
+            if signature not in self._seen:
+                return Novelty.NEW, signature
+            # One question put afresh many times is sampling. Only within a conversation is it a repeat.
+            return (
+                (Novelty.REPEATED, signature)
+                if step.turn and step.turn.last_reply
+                else (Novelty.UNDECIDED, None)
+            )
+        if step.kind is not Kind.TOOL:
+            # The team's detectors judge a hand-off that was made before.
+            signature = handoff_signature(step) or 0
+            new = not signature or signature not in self._seen
+            self._seen[signature] = (0, 0, "")
+            return Novelty.NEW if new else Novelty.UNDECIDED, None
+        if step.arguments is None or step.result is None:
+            return Novelty.NEW, None
+        signature, gist = self._memory.signature(step)
+        if signature in self._seen:
+            return Novelty.REPEATED, signature
+        return Novelty.REWORDED if self._memory.is_rewording(step, gist) else Novelty.NEW, signature
+
+    def _count(self, step: Step, mark: Mark, attempt: str, rules: Rules, standing: Standing) -> None:
+        assert standing.signature is not None
+        stall, signature, clock_ns = self.stall, standing.signature, standing.clock_ns
+        before = self._seen.get(signature)
+        self._seen[signature] = (clock_ns, step.end_ns, attempt)
+        if before and signature in stall.laps and _together(step, attempt, before[2], before[1]):
+            return
+        if step.kind is Kind.TOOL:
+            if stall.running and signature == self._last_call:
+                stall.running.add(mark, clock_ns, rules)
+            else:
+                stall.running, self._last_call = Laps(clock_ns, mark), signature
+        # Backing off shows in one call's own laps, and not among the steps around them.
+        patient = False
+        if signature in stall.laps:
+            patient = not stall.laps[signature].add(mark, clock_ns, rules)
+        elif len(stall.laps) < _SIGNATURES:
+            stall.laps[signature] = Laps(clock_ns, mark)
+        if standing.novelty is Novelty.NEW:
+            return
+        if step.tool and len(stall.tools) < _TOOLS_NAMED:
+            stall.tools[step.tool] = None
+        if not _together(step, attempt, self._attempt, self._end_ns):
+            waited_ns = clock_ns - before[0] if before else None
+            standing.counted = stall.attempts.add(mark, clock_ns, rules, waited_ns, patient)
+            stall.reworded += standing.counted and standing.novelty is Novelty.REWORDED
+            stall.batches += standing.counted and self._is_batch
 
 
-class Progress:
-    """The memory of one branch, or of a whole session."""
+class TeamProgress:
+    """The same question across branches: a sub-agent that starts afresh finds nothing new to its team."""
 
-    def __init__(self, *, narration_counts: bool) -> None:
-        # Words around a tool call are no progress. Between agents, they may be the work itself.
-        self._narration_counts = narration_counts
+    def __init__(self) -> None:
+        self._clock = WaitingClock()
         self._seen: Recent[int, None] = Recent(_SIGNATURES)
-        self._model_ns = 0
-        self._model_end_ns = 0
+        self._last_progress: Mark | None = None
         self._reply_unknown = False
 
-    def judge(self, step: Step, run: str, attempt: str, signed: int | None) -> Judged:
+    def judge(self, step: Step, mark: Mark, rules: Rules, in_branch: Standing) -> Standing:
         if step.kind is Kind.MODEL:
-            self._model_ns += max(0, step.end_ns - max(step.start_ns, self._model_end_ns))
-            self._model_end_ns = max(self._model_end_ns, step.end_ns)
-            self._reply_unknown = step.reply is None
-            narration = bool(step.reply and step.reply.calls) and not self._narration_counts
-            progress = signed is not None and not narration and self._is_new(signed)
+            self._reply_unknown = step.says is None
+            # Words around a tool call are no progress to a branch. Between agents, they may be the work.
+            signature, unknown = digest("said", step.says) if step.says else None, False
+        elif step.kind is Kind.TOOL:
+            signature, unknown = in_branch.signature, in_branch.signature is None
         else:
             # A bare hand-off carries its message in the reply before it.
-            unheard = step.kind is Kind.HANDOFF and step.arguments == "{}" and self._reply_unknown
-            progress = signed is None or unheard or self._is_new(signed)
-        return Judged(step, run, attempt, signed, progress, step.end_ns - self._model_ns)
+            signature = handoff_signature(step)
+            unknown = signature is None or (step.arguments == "{}" and self._reply_unknown)
+        if unknown or rules.exempt:
+            novelty = Novelty.NEW
+        elif signature is None:
+            novelty = Novelty.UNDECIDED
+        else:
+            old = signature in self._seen or in_branch.novelty is Novelty.REWORDED
+            novelty = Novelty.REPEATED if old else Novelty.NEW
+            self._seen[signature] = None
+        standing = Standing(novelty, signature, self._clock.after(step), self._last_progress)
+        if novelty is Novelty.NEW:
+            self._last_progress = mark
+        return standing
 
-    def _is_new(self, signed: int) -> bool:
-        new = signed not in self._seen
-        self._seen[signed] = None
-        return new
+
+def handoff_signature(step: Step) -> int | None:
+    return None if step.arguments is None else digest(step.kind, step.actor, step.target, step.arguments)
+
+
+def _together(step: Step, attempt: str, other_attempt: str, other_end_ns: int) -> bool:
+    """Whether a step was decided on with another, in one reply or before the other had ended."""
+    return (bool(attempt) and attempt == other_attempt) or step.start_ns < other_end_ns

@@ -9,8 +9,14 @@ from loopstop_detection.identity import SessionIndex
 from loopstop_detection.ordering import ReorderBuffer, position
 from loopstop_detection.policy import Policy
 from loopstop_detection.report import Report, each_once, verdict
-from loopstop_detection.session import Counts, Session
+from loopstop_detection.session import Session
 from loopstop_detection.step import Step
+from loopstop_detection.text import printable
+
+_TURN_CONTENT_ON = (
+    "To turn content on, set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY for "
+    "OpenTelemetry's instrumentors, or unset OPENINFERENCE_HIDE_* for OpenInference."
+)
 
 
 def analyze(steps: Iterable[Step], policy: Policy) -> Iterator[Report]:
@@ -33,24 +39,28 @@ def report(session_id: str, steps: Iterable[Step], policy: Policy) -> Report:
     for step in ordered:
         buffer.add(step, now=0)
     findings = each_once([finding for item in buffer.take(math.inf) for finding in session.observe(item)])
-    counts = session.counts
+    usage = session.judge.usage
+    dollars = usage.spend.total()
+    priced = usage.input_tokens is not None and not usage.spend.unpriced
     return Report(
         session_id=session_id,
         verdict=verdict(findings),
-        llm_calls=counts.llm_calls,
-        tool_calls=counts.tool_calls,
-        handoffs=counts.handoffs,
-        input_tokens=counts.input_tokens,
-        output_tokens=counts.output_tokens,
+        llm_calls=usage.steps,
+        tool_calls=usage.tool_calls,
+        handoffs=usage.handoffs,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
         findings=findings,
-        runs=counts.runs,
+        dollars=round(dollars, 6) if priced else None,
+        tension=session.judge.tension,
+        runs=session.runs,
         spans=len(ordered),
         services=sorted({step.service for step in ordered if step.service}),
         started_at=datetime.fromtimestamp(min(step.start_ns for step in ordered) / 1e9, UTC),
         ended_at=datetime.fromtimestamp(ordered[-1].end_ns / 1e9, UTC),
         live_findings=each_once([step.finding for step in ordered if step.finding]),
         stops=[step.stop for step in ordered if step.stop],
-        notes=list(_notes(counts)),
+        notes=list(_notes(session)),
     )
 
 
@@ -58,14 +68,21 @@ def _distinct(steps: Iterable[Step]) -> list[Step]:
     return sorted({(step.trace_id, step.span_id): step for step in steps}.values(), key=position)
 
 
-def _notes(counts: Counts) -> Iterator[str]:
-    if not counts.llm_calls + counts.tool_calls + counts.handoffs:
+def _notes(session: Session) -> Iterator[str]:
+    usage = session.judge.usage
+    if not usage.steps + usage.tool_calls + usage.handoffs:
         yield "No span here is a model call or a tool call in a dialect that Loopstop reads."
-    if counts.tool_calls_without_content:
+    elif not session.has_content or 0 < usage.tool_calls == session.tool_calls_without_content:
+        yield f"Content was not captured, so only budgets and structure were checked. {_TURN_CONTENT_ON}"
+    elif session.tool_calls_without_content:
         yield (
-            f"{counts.tool_calls_without_content} of {counts.tool_calls} tool calls lack arguments or a "
-            "result, and were not checked for repeats. For OpenTelemetry's own instrumentors, set "
-            "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY."
+            f"{session.tool_calls_without_content} of {usage.tool_calls} tool calls lack arguments or a "
+            f"result. For those, only budgets and structure were checked. {_TURN_CONTENT_ON}"
         )
-    if counts.gaps:
-        yield f"Spans are missing in {counts.gaps} place(s). Counting started afresh after each."
+    if session.gaps:
+        yield f"Spans are missing in {session.gaps} place(s). Counting started afresh after each."
+    if models := sorted(filter(None, usage.spend.unpriced)):
+        yield (
+            f"No price is known for {printable(', '.join(models), 200)}, so no dollar budget covers those "
+            "calls. Give one under [prices] in the policy."
+        )

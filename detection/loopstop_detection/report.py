@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from loopstop_detection.findings import Finding, Stop
 
-Verdict = Literal["ok", "warn", "kill"]
+Verdict = Literal["ok", "warn", "pause", "kill"]
 
 
 class Report(BaseModel):
@@ -19,6 +19,8 @@ class Report(BaseModel):
     input_tokens: int | None
     output_tokens: int | None
     findings: list[Finding] = Field(description="What the policy finds in all the spans that are here now.")
+    dollars: float | None = Field(description="Null unless every model call with tokens has a price.")
+    tension: float = Field(description="From 0 to 1, after the last step.")
     runs: int
     spans: int
     services: list[str]
@@ -31,7 +33,8 @@ class Report(BaseModel):
 
 def verdict(findings: list[Finding]) -> Verdict:
     actions = {finding.action.value for finding in findings}
-    return "kill" if "kill" in actions else "warn" if actions else "ok"
+    strongest_first: tuple[Verdict, ...] = ("kill", "pause", "warn")
+    return next((action for action in strongest_first if action in actions), "ok")
 
 
 def each_once(findings: list[Finding]) -> list[Finding]:

@@ -2,7 +2,7 @@
 
 import re
 
-from loopstop_detection.text import digest
+from loopstop_detection.text import digest, is_placeholder
 
 _SHORT_ASIDE = 200
 _NUMBER = re.compile(r"\b\d+\b")
@@ -18,6 +18,8 @@ class Prompts:
 
     def starts_run(self, prompt: str, idle_ns: int, aside: bool = False) -> bool:
         """An aside comes along with tool results. It is a harness's reminder unless it keeps changing."""
+        if is_placeholder(prompt):
+            return True
         if aside:
             words = _NUMBER.sub("", prompt) if len(prompt) < _SHORT_ASIDE else prompt
             last, self._last_aside = self._last_aside, digest(words)

@@ -6,12 +6,15 @@ SESSION = "gen_ai.conversation.id"
 USER = "user.id"
 AGENT = "gen_ai.agent.name"
 AGENT_PATH = "loopstop.agent.path"
+DEPTH = "loopstop.agent.depth"
 RUN = "loopstop.run.id"
 BRANCH = "loopstop.branch.id"
 STREAM = "loopstop.stream.id"
 SEQUENCE = "loopstop.stream.sequence"
 FINDING = "loopstop.finding"
 STOP = "loopstop.stop"
+# Any sender may put this on a tool span.
+STATE = "loopstop.state"
 # On the resource.
 MODE = "loopstop.mode"
 
@@ -29,4 +32,5 @@ class Stamp:
     agent_path: tuple[str, ...]
     stream: str
     sequence: int
+    depth: int = 0
     observing: bool = False

@@ -6,9 +6,17 @@ from enum import StrEnum
 
 from loopstop_detection.findings import Finding, Stop
 from loopstop_detection.messages import Message, Turn
+from loopstop_detection.novelty.results import is_failure
 from loopstop_detection.stamps import Stamp
+from loopstop_detection.text import is_placeholder
 
 _HANDOFF_TOOL = re.compile(r"(?:transfer(?:_back)?|hand_?off|delegate)_to_(.+)", re.IGNORECASE)
+
+
+def handoff_target(tool: str) -> str:
+    """The agent that a tool of this name passes control to, if it is named as a hand-off."""
+    named = _HANDOFF_TOOL.fullmatch(tool)
+    return named.group(1) if named else ""
 
 
 class Kind(StrEnum):
@@ -45,8 +53,12 @@ class Step:
     stamp: Stamp | None = None
 
     model: str = ""
+    provider: str = ""
+    # Input tokens include the cached ones.
     input_tokens: int | None = None
     output_tokens: int | None = None
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
     turn: Turn | None = None
     reply: Message | None = None
 
@@ -55,6 +67,10 @@ class Step:
     arguments: str | None = None
     result: str | None = None
     target: str = ""
+    # What the agent says its world looks like. A call in another state is another call.
+    state: str = ""
+    # A delegation's target is this many agents below the first.
+    depth: int = 0
 
     finding: Finding | None = None
     stop: Stop | None = None
@@ -64,10 +80,26 @@ class Step:
         """Who took this step: its agent, or its service where agents have no names."""
         return self.agent or self.service or "the agent"
 
+    @property
+    def says(self) -> str | None:
+        """The words of a model's reply, or None if they were not captured."""
+        return None if self.reply is None or is_placeholder(self.reply.text) else self.reply.text.strip()
+
+    @property
+    def failed(self) -> bool:
+        return self.error or bool(self.result and is_failure(self.result))
+
+    def count_cached(self, read: int | None, written: int | None) -> None:
+        self.cache_read_tokens, self.cache_write_tokens = read or 0, written or 0
+        cached = self.cache_read_tokens + self.cache_write_tokens
+        # Some emitters leave cached tokens out of the input, which shows when there are more of them.
+        if self.input_tokens is not None and self.input_tokens < cached:
+            self.input_tokens += cached
+
     def call_tool(self, name: str, target: str = "") -> None:
         """Make this a call of the named tool, which is a hand-off if it has a target or is named as one."""
         self.tool = name
-        self.target = target or (named.group(1) if (named := _HANDOFF_TOOL.fullmatch(name)) else "")
+        self.target = target or handoff_target(name)
         self.kind = Kind.HANDOFF if self.target else Kind.TOOL
 
     def implied(self) -> "Step":

@@ -17,6 +17,11 @@ def digest(*parts: str) -> int:
     return xxhash.xxh3_64_intdigest("\x1f".join(parts).encode("utf-8", "surrogatepass"))
 
 
+def is_placeholder(text: str) -> bool:
+    """Whether this is what an instrumentor puts in place of content that it hides."""
+    return len(text) < 16 and text in _PLACEHOLDERS
+
+
 def parse_json(text: str) -> Any:
     """The value that this text holds, or None if it is not JSON."""
     try:
@@ -36,7 +41,7 @@ def _parse_leniently(text: str) -> Any:
 def canonical(value: object) -> str | None:
     """One spelling for one content, whatever its key order and spacing. None when it was not captured."""
     if isinstance(value, str):
-        if value in _PLACEHOLDERS:
+        if is_placeholder(value):
             return None
         if not value.lstrip().startswith(("{", "[")):
             return value

@@ -13,7 +13,8 @@ def test_a_context_that_keeps_growing_warns_once():
     (finding,) = made.findings
     assert (made.verdict, finding.detector, finding.after_llm_calls) == ("warn", "token_growth", 39)
     assert finding.message == (
-        "input grew by about 1,000 tokens a call over 39 model calls, to 39,000 a call and 780,000 in all"
+        "input grew by about 1,000 tokens a call over 39 model calls, to 780,000 in all; "
+        f"at that rate, as many calls again would take {sum(range(40_000, 79_000, 1000)):,} more"
     )
 
 

@@ -31,7 +31,9 @@ def wheel(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_with_the_server_runs_the_demo(wheel, tmp_path, source):
-    requirement = f"{wheel}[server]" if source == "wheel" else f"loopstop[server] @ git+{ROOT.as_uri()}"
+    requirement = (
+        f"{wheel}[server]" if source == "wheel" else f"loopstop[server] @ git+file://localhost{ROOT}"
+    )
     done = installed(requirement, tmp_path)("demo", "--once")
     assert (done.returncode, done.stderr) == (0, "")
     assert "confirmed by planner and reviewer" in done.stdout

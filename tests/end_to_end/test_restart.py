@@ -19,12 +19,13 @@ def test_sessions_and_orders_outlive_the_server(own_server, how, exit_code):
     eventually(lambda: server.report("looping")["live_findings"])
 
     def state():
+        listed = [{**one, "tension": None} for one in server.get("/sessions")]
         last_trace = plain.spans[-1].trace_id.hex()
         return (
             server.report("looping"),
             server.report(last_trace),
             server.get("/kills"),
-            server.get("/sessions"),
+            listed,
         )
 
     before = state()

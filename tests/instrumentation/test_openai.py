@@ -46,7 +46,8 @@ def test_a_healthy_agent_is_untouched_and_its_counts_are_the_models(scripted, ag
     model = scripted([*(call("read", page=page) for page in range(59)), say("Done.")])
     assert agent(model).ask() == "Done."
     (report,) = recorded()
-    assert (report.verdict, report.llm_calls, report.tool_calls, report.notes) == ("ok", 60, 59, [])
+    assert (report.verdict, report.llm_calls, report.tool_calls, report.runs) == ("ok", 60, 59, 1)
+    assert [note[:30] for note in report.notes] == ["No price is known for scripted"]
     assert (report.input_tokens, report.output_tokens) == (model.input_tokens, model.output_tokens)
 
 

@@ -39,7 +39,7 @@ def test_an_async_tool_that_fails_the_same_way_is_stopped():
                 with pytest.raises(PermissionError):
                     await get()
 
-    with pytest.raises(loopstop.AgentKilled, match="fetch ran 5 times"):
+    with pytest.raises(loopstop.AgentKilled, match="fetch failed 5 times"):
         asyncio.run(work())
     assert len(runs) == 5
 

@@ -32,6 +32,7 @@ class SessionSummary(BaseModel):
     services: list[str]
     last_received_at: datetime
     live_verdict: Verdict = Field(description="The strongest action among the findings made while it ran.")
+    tension: float | None = Field(None, description="From 0 to 1. Null once the session is no longer live.")
 
 
 class Reader:

@@ -1,52 +1,83 @@
-"""What a detector is."""
+"""What a detector is, and what it is shown."""
 
 from abc import ABC, abstractmethod
-from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from loopstop_detection.policy import Pacing, Policy
-from loopstop_detection.progress import Judged
+from loopstop_detection.findings import Mark
+from loopstop_detection.policy import Policy
+from loopstop_detection.progress import Stall, Standing
+from loopstop_detection.rules import Response, Rules
+from loopstop_detection.step import Step
+from loopstop_detection.text import printable
+from loopstop_detection.usage import Streaks, Usage
 
-_STEPS_SHOWN = 20
+Scope = Literal["branch", "team", "session"]
+
+
+@dataclass(slots=True)
+class Judged:
+    """A step, with all that the engine knows once it has ended."""
+
+    step: Step
+    mark: Mark
+    run: str
+    # The model step that asked for this call. Calls with one attempt were decided on together.
+    attempt: str
+    last_of_attempt: bool
+    depth: int
+    rules: Rules
+    in_branch: Standing
+    in_team: Standing
+    stall: Stall
+    streaks: Streaks
+    run_usage: Usage
+    session_usage: Usage
+    tension: float
 
 
 @dataclass(slots=True)
 class Detection:
     message: str
-    steps: tuple[str, ...]
+    steps: Iterable[Mark]
+    # Where these are not given, they are the detector's own name and the branch's last progress.
+    name: str = ""
+    last_progress: Mark | None = None
     other_runs: tuple[str, ...] = ()
+    whole_session: bool = False
 
 
 class Detector(ABC):
-    """Watches one branch of a run, or one session. It is replaced by a fresh one after a gap."""
+    """There is one for each thing that it `watches`.
+
+    - A branch's lasts for one run, or until a gap.
+    - A team's sees every branch, until a gap or a prompt from outside starts a run.
+    - A session's lasts as long as the session.
+    """
 
     # Also the name of its section under `[detectors]` in the policy.
     name: ClassVar[str]
-    watches: ClassVar[Literal["branch", "session"]]
+    watches: ClassVar[Scope]
+    # Detectors that name the shape of a stall share one finding: the first that fits.
+    names_a_stall: ClassVar[bool] = False
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
 
+    @classmethod
+    def is_used_by(cls, policy: Policy) -> bool:
+        return cls.name in policy.detectors_in_use
+
+    def action(self, rules: Rules) -> Response:
+        action: Response = getattr(rules.detectors, self.name).action
+        return "off" if rules.exempt else action
+
     @abstractmethod
-    def observe(self, judged: Judged) -> Detection | None: ...
+    def observe(self, judged: Judged) -> Detection | None:
+        """Called for every step, also where the action is off: those steps may be progress."""
 
 
-class Laps:
-    """How often one thing was done with no progress in between. Paced laps are free for a while."""
-
-    __slots__ = ("_first_clock_ns", "_last_clock_ns", "counted", "steps", "total")
-
-    def __init__(self, judged: Judged) -> None:
-        self.counted = self.total = 1
-        self.steps = deque([judged.step.span_id], maxlen=_STEPS_SHOWN)
-        self._first_clock_ns = self._last_clock_ns = judged.waiting_clock_ns
-
-    def add(self, judged: Judged, pacing: Pacing, polls: bool = False) -> None:
-        clock_ns = judged.waiting_clock_ns
-        paced = polls or clock_ns - self._last_clock_ns >= pacing.seconds * 1e9
-        if not paced or clock_ns - self._first_clock_ns > pacing.allowance_seconds * 1e9:
-            self.counted += 1
-        self.total += 1
-        self.steps.append(judged.step.span_id)
-        self._last_clock_ns = clock_ns
+def listed(names: Iterable[str]) -> str:
+    *others, last = [printable(name, 60) for name in names]
+    return f"{', '.join(others)} and {last}" if others else last

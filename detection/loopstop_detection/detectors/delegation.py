@@ -2,12 +2,12 @@
 
 from collections import deque
 
-from loopstop_detection.detectors.base import Detection, Detector, Laps
+from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
+from loopstop_detection.pacing import Laps
 from loopstop_detection.policy import Policy
-from loopstop_detection.progress import Judged
+from loopstop_detection.progress import Novelty
 from loopstop_detection.recent import Recent
 from loopstop_detection.step import Kind
-from loopstop_detection.text import printable
 
 _RUNS = 32
 
@@ -20,7 +20,8 @@ class Delegation(Detector):
     """
 
     name = "delegation"
-    watches = "session"
+    watches = "team"
+    names_a_stall = True
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
@@ -30,16 +31,19 @@ class Delegation(Detector):
         self._runs: Recent[str, None] = Recent(_RUNS)
 
     def observe(self, judged: Judged) -> Detection | None:
-        if judged.progress:
-            self._start_over()
-        step, limits = judged.step, self.policy.detectors.delegation
-        if step.kind not in (Kind.HANDOFF, Kind.DELEGATION) or judged.signature is None:
+        standing = judged.in_team
+        if standing.novelty is Novelty.NEW:
+            self._messages.clear()
+            self._worn.clear()
+            self._runs.clear()
+        step, limits = judged.step, judged.rules.detectors.delegation
+        if step.kind not in (Kind.HANDOFF, Kind.DELEGATION) or standing.signature is None:
             return None
         self._runs[judged.run] = None
-        if (laps := self._messages.get(judged.signature)) is None:
-            self._messages[judged.signature] = Laps(judged)
+        if (laps := self._messages.get(standing.signature)) is None:
+            self._messages[standing.signature] = Laps(standing.clock_ns, judged.mark)
             return None
-        laps.add(judged, self.policy.pacing)
+        laps.add(judged.mark, standing.clock_ns, judged.rules)
         if laps.counted < limits.laps:
             return None
         self._worn.setdefault(step.actor, {})[step.target] = laps
@@ -49,15 +53,8 @@ class Delegation(Detector):
         ]
         if sum(leg.counted for leg in legs) < limits.handoffs:
             return None
-        steps = tuple(dict.fromkeys(span_id for leg in legs for span_id in leg.steps))
-        detection = Detection(_describe(agents, min(leg.total for leg in legs)), steps, tuple(self._runs))
-        self._start_over()
-        return detection
-
-    def _start_over(self) -> None:
-        self._messages.clear()
-        self._worn.clear()
-        self._runs.clear()
+        message = _describe(agents, min(leg.total for leg in legs))
+        return Detection(message, [mark for leg in legs for mark in leg.steps], other_runs=tuple(self._runs))
 
     def _path(self, start: str, goal: str) -> list[str]:
         """The shortest way along worn hand-offs from one agent to another, both included."""
@@ -73,8 +70,7 @@ class Delegation(Detector):
 
 
 def _describe(agents: list[str], laps: int) -> str:
-    names = sorted(printable(agent, 60) for agent in agents)
-    if len(names) == 1:
-        return f"{names[0]} handed the same task to itself {laps} times with nothing new"
-    way = "back and forth" if len(names) == 2 else "round"
-    return f"{', '.join(names[:-1])} and {names[-1]} passed the same work {way} {laps} times with nothing new"
+    if len(agents) == 1:
+        return f"{listed(agents)} handed the same task to itself {laps} times with nothing new"
+    way = "back and forth" if len(agents) == 2 else "round"
+    return f"{listed(sorted(agents))} passed the same work {way} {laps} times with nothing new"

@@ -1,44 +1,34 @@
 """The same call to the same result, with nothing new in between."""
 
-from loopstop_detection.detectors.base import Detection, Detector, Laps
-from loopstop_detection.policy import Policy
-from loopstop_detection.progress import Judged
+from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
+from loopstop_detection.progress import Novelty
 from loopstop_detection.step import Kind
-from loopstop_detection.text import printable
 
 
 class Repeat(Detector):
-    """Catches one call made over and over, alone or in a cycle of other old calls.
+    """Catches one call made over and over, retries of one error, and one reply given again and again.
 
-    Spares a rerun after something new (edit, then test), paced polling, calls that one response asked for
-    together, and calls whose arguments or results were not captured.
+    Spares a rerun after something new (edit, then test), paced polling and backoff, calls that one response
+    asked for together, and calls whose arguments or results were not captured.
     """
 
     name = "repeat"
     watches = "branch"
-
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
-        # Bounded by the branch's memory: a signature that it has forgotten is progress, which clears this.
-        self._calls: dict[int, tuple[Laps, str, int]] = {}
+    names_a_stall = True
 
     def observe(self, judged: Judged) -> Detection | None:
-        if judged.progress:
-            self._calls.clear()
-        step, signature = judged.step, judged.signature
-        if step.kind is not Kind.TOOL or signature is None:
+        step, standing = judged.step, judged.in_branch
+        if standing.novelty is not Novelty.REPEATED:
             return None
-        if signature not in self._calls:
-            self._calls[signature] = (Laps(judged), judged.attempt, step.end_ns)
+        laps = (
+            judged.stall.laps.get(standing.signature or 0)
+            if step.kind is Kind.MODEL
+            else judged.stall.running
+        )
+        if laps is None or laps.counted < judged.rules.detectors.repeat.times:
             return None
-        laps, attempt, end_ns = self._calls[signature]
-        if (attempt and attempt == judged.attempt) or step.start_ns < end_ns:
-            return None
-        self._calls[signature] = (laps, judged.attempt, step.end_ns)
-        tool = self.policy.tools.get(step.tool)
-        laps.add(judged, self.policy.pacing, polls=bool(tool and tool.polls))
-        if laps.counted < self.policy.detectors.repeat.times:
-            return None
-        del self._calls[signature]
-        message = f"{printable(step.tool, 80)} ran {laps.total} times with the same arguments and result"
-        return Detection(message, tuple(laps.steps))
+        if step.kind is Kind.MODEL:
+            return Detection(f"the model gave the same reply {laps.total} times", laps.steps)
+        verb, outcome = ("failed", "error") if step.failed else ("ran", "result")
+        message = f"{listed([step.tool])} {verb} {laps.total} times with the same arguments and {outcome}"
+        return Detection(message, laps.steps)

@@ -1,8 +1,8 @@
 """A context that keeps growing, so that every call costs more than the last."""
 
-from loopstop_detection.detectors.base import Detection, Detector
+from loopstop_detection.detectors.base import Detection, Detector, Judged
+from loopstop_detection.findings import Mark
 from loopstop_detection.policy import Policy
-from loopstop_detection.progress import Judged
 
 
 class TokenGrowth(Detector):
@@ -17,7 +17,7 @@ class TokenGrowth(Detector):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        self._first_step = ""
+        self._first_step: Mark | None = None
         self._calls = self._total = self._last = 0
         self._rises = self._risen = 0
         self._found = False
@@ -29,12 +29,12 @@ class TokenGrowth(Detector):
         if self._calls and step.input_tokens > self._last:
             self._rises += 1
             self._risen += step.input_tokens - self._last
-        self._first_step = self._first_step or step.span_id
+        self._first_step = self._first_step or judged.mark
         self._calls += 1
         self._total += step.input_tokens
         self._last = step.input_tokens
 
-        limits = self.policy.detectors.token_growth
+        limits = judged.rules.detectors.token_growth
         steady = self._rises >= 0.75 * (self._calls - 1)
         if self._calls < limits.calls or self._total < limits.total_tokens or not steady:
             return None
@@ -42,8 +42,13 @@ class TokenGrowth(Detector):
         if slope < limits.tokens_per_call:
             return None
         self._found = True
+        spend = judged.run_usage.spend
+        dollars = spend.total()
+        ahead = self._calls * self._last + slope * self._calls * (self._calls + 1) // 2
+        so_far = f" (${dollars:,.2f})" if dollars and not spend.unpriced else ""
+        cost_ahead = f" (about ${dollars * ahead / self._total:,.2f})" if so_far else ""
         return Detection(
-            f"input grew by about {slope:,} tokens a call over {self._calls} model calls, "
-            f"to {self._last:,} a call and {self._total:,} in all",
-            (self._first_step, step.span_id),
+            f"input grew by about {slope:,} tokens a call over {self._calls} model calls, to {self._total:,} "
+            f"in all{so_far}; at that rate, as many calls again would take {ahead:,} more{cost_ahead}",
+            (self._first_step, judged.mark),
         )

@@ -31,6 +31,7 @@ def read_step(span: Span) -> Step:
         session=name(attributes, stamps.SESSION, "session.id"),
         user=name(attributes, stamps.USER, "enduser.id"),
         agent=name(attributes, stamps.AGENT, "agent.name"),
+        state=name(attributes, stamps.STATE),
     )
     if stamps.STREAM in attributes:
         _read_stamps(span, step)
@@ -54,6 +55,7 @@ def _read_stamps(span: Span, step: Step) -> None:
         agent_path=tuple(map(str, path)) if isinstance(path, list | tuple) else (),
         stream=name(attributes, stamps.STREAM),
         sequence=sequence,
+        depth=count(attributes, stamps.DEPTH) or 0,
         observing=span.resource.get(stamps.MODE) == "observe",
     )
     # A record that cannot be read is still a span, and still holds its place in the sequence.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loopstop_detection.dialects.attributes import count, media, name, records
-from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn
+from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn, first_reply
 from loopstop_detection.span import Span
 from loopstop_detection.step import Kind, Step
 from loopstop_detection.text import canonical
@@ -20,10 +20,19 @@ def read(span: Span, step: Step) -> bool:
         step.model = name(attributes, "gen_ai.response.model", "gen_ai.request.model")
         step.input_tokens = count(attributes, "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens")
         step.output_tokens = count(attributes, "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens")
+        step.provider = name(attributes, "gen_ai.provider.name", "gen_ai.system")
+        step.count_cached(
+            count(attributes, "gen_ai.usage.cache_read.input_tokens"),
+            count(
+                attributes,
+                "gen_ai.usage.cache_write.input_tokens",
+                "gen_ai.usage.cache_creation.input_tokens",
+            ),
+        )
         if sent := records(attributes.get("gen_ai.input.messages")):
             step.turn = Turn.of([_message(record) for record in sent])
         if said := records(attributes.get("gen_ai.output.messages")):
-            step.reply = _message(said[0])
+            step.reply = first_reply([_message(record) for record in said])
     elif operation == "execute_tool":
         step.call_tool(
             name(attributes, "gen_ai.tool.name") or span.name.removeprefix("execute_tool "),

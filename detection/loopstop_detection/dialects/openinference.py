@@ -3,7 +3,7 @@
 from typing import Any
 
 from loopstop_detection.dialects.attributes import count, media, name, numbered
-from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn
+from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn, first_reply
 from loopstop_detection.span import Span
 from loopstop_detection.step import Kind, Step
 from loopstop_detection.text import canonical
@@ -17,10 +17,15 @@ def read(span: Span, step: Step) -> bool:
             step.model = name(attributes, "llm.model_name")
             step.input_tokens = count(attributes, "llm.token_count.prompt")
             step.output_tokens = count(attributes, "llm.token_count.completion")
+            step.provider = name(attributes, "llm.provider", "llm.system")
+            step.count_cached(
+                count(attributes, "llm.token_count.prompt_details.cache_read"),
+                count(attributes, "llm.token_count.prompt_details.cache_write"),
+            )
             if sent := numbered(attributes, "llm.input_messages"):
                 step.turn = Turn.of([_message(record) for record in sent])
             if said := numbered(attributes, "llm.output_messages"):
-                step.reply = _message(said[0])
+                step.reply = first_reply([_message(record) for record in said])
         case "TOOL":
             step.call_tool(name(attributes, "tool.name") or span.name)
             step.call_id = name(attributes, "tool.id", "tool_call.id")

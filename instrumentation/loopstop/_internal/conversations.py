@@ -39,13 +39,23 @@ class LocalSession:
         self.sequence = 0
         self.run = ""
         self.active_ns = 0
-        # By run. This is the latch: a run that is in here is refused from now on.
-        self.kills: Recent[str, Finding] = Recent(_RUNS)
+        # These are the latch: a run that is in here, or any run of a spent session, is refused from now on.
+        self._kills: Recent[str, Finding] = Recent(_RUNS)
+        self._spent: Finding | None = None
         # The findings and stops that have been told, so that each is told once.
         self.told: Recent[str, None] = Recent(_RUNS)
         self.last_refusal = ""
         # By the digest of their prompts, so that a job cannot slip past its kill by starting over.
         self.refused_runs: Recent[int, str] = Recent(_RUNS)
+
+    def latch(self, finding: Finding) -> None:
+        if not finding.runs:
+            self._spent = self._spent or finding
+        for run in finding.runs:
+            self._kills[run] = self._kills.get(run) or finding
+
+    def kill_on(self, run: str) -> Finding | None:
+        return self._kills.get(run) or self._spent
 
 
 @dataclass
@@ -66,6 +76,8 @@ class Scope:
     run: str
     parent: SpanContext | None
     block: Block | None = None
+    # How many agents stand above this one. The path is cut short, and this is not. -1 is outside any.
+    depth: int = -1
     conversations: deque["Conversation"] = field(default_factory=lambda: deque(maxlen=64))
 
 
@@ -98,6 +110,10 @@ class Conversation:
     @property
     def user(self) -> str:
         return self.scope.user if self.scope else ""
+
+    @property
+    def depth(self) -> int:
+        return self.scope.depth if self.scope else 0
 
     def subject(self, service: str) -> Subject:
         return Subject(self.session.id, self.run, self.agent_path, service, self.user)

@@ -71,11 +71,11 @@ class Gate:
         subject = (
             conversation.subject(service) if conversation else Subject(agent_path=(service,), service=service)
         )
-        if conversation and (finding := conversation.session.kills.get(conversation.run)):
+        if conversation and (finding := conversation.session.kill_on(conversation.run)):
             return AgentKilled(finding.message, session_id=subject.session, finding=finding)
         for order in self._link.feed.reaching(subject) if self._link else ():
             # Observing is about loops. A person's order holds whatever the mode.
-            if order.finding is None or self._settings.policy.mode == "enforce":
+            if order.finding is None or not self._settings.observes(subject.agent_path[-1]):
                 by = "" if order.finding else f" (ordered by {order.author})"
                 return AgentKilled(printable(order.reason + by), session_id=subject.session, order=order)
         if self._settings.fail_closed and not (self._link and self._link.feed.connected):
@@ -90,7 +90,7 @@ class Gate:
             conversation.stops += not conversation.refusals
             conversation.refusals += 1
         session.last_refusal, session.active_ns = killed.reason, time.time_ns()
-        if conversation.prompt and (killed.finding or (killed.order and killed.order.runs)):
+        if conversation.prompt and (killed.finding or (killed.order and killed.order.finding)):
             session.refused_runs[conversation.prompt] = conversation.run
         stop = Stop(
             reason=killed.reason,

@@ -96,6 +96,7 @@ class Journal:
             stamps.SESSION: conversation.session.id,
             stamps.AGENT: conversation.agent_path[-1],
             stamps.AGENT_PATH: conversation.agent_path,
+            stamps.DEPTH: conversation.depth,
             stamps.RUN: run,
             stamps.BRANCH: conversation.id,
             stamps.STREAM: conversation.session.stream,
@@ -119,15 +120,15 @@ class Journal:
 
     def _found(self, conversation: Conversation, finding: Finding) -> None:
         session = conversation.session
-        stops = self._enforce and finding.action is Action.KILL
-        for run in finding.runs if stops else ():
-            session.kills[run] = finding
+        stops = self._enforce and finding.stops
+        if stops:
+            session.latch(finding)
         if finding.id in session.told:
             return
         session.told[finding.id] = None
         self.note(conversation, "loopstop.finding", {stamps.FINDING: finding.model_dump_json()})
         if not stops:
-            lead = "would have stopped this agent" if finding.action is Action.KILL else "warns"
+            lead = "warns" if finding.action is Action.WARN else "would have stopped this agent"
             logger.warning("Loopstop %s: %s.", lead, finding.message)
 
 

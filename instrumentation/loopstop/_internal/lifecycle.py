@@ -68,7 +68,7 @@ def _settings_from_environment() -> "Settings":
     except ValueError as error:
         # Nobody called `init()`, so there is no good place to raise. Other rules might kill healthy work.
         warn_once("settings", f"Loopstop only observes, with no server, because {error}.")
-        return Settings(Policy(mode="observe"), service="python")
+        return Settings(Policy(), service="python", observe=True)
 
 
 @cache

@@ -36,7 +36,7 @@ class Runtime:
             {
                 "service.name": settings.service,
                 "service.instance.id": process,
-                stamps.MODE: settings.policy.mode,
+                stamps.MODE: "observe" if settings.observes() else "enforce",
             }
         )
         self.link: Link | None = None
@@ -44,7 +44,7 @@ class Runtime:
         if settings.url:
             self.link = Link(settings, process, self.conversations.holds, parent.link if parent else None)
             sinks.append(self.link.send)
-        self.journal = Journal(self.lock, resource, sinks, enforce=settings.policy.mode == "enforce")
+        self.journal = Journal(self.lock, resource, sinks, enforce=not settings.observe)
         self.gate = Gate(settings, self.lock, self.journal, self.link, owns_process)
 
     def when_free(self, work: Callable[[], None]) -> None:

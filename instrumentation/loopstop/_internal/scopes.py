@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import orjson
 from opentelemetry import baggage, context, trace
@@ -14,6 +15,7 @@ from loopstop._internal import tracing
 from loopstop._internal.conversations import Block, Scope, current_scope
 from loopstop._internal.runtime import Runtime
 from loopstop_detection import stamps
+from loopstop_detection.dialects.attributes import count
 from loopstop_detection.text import encodable, parse_json
 
 # A delegation cycle would grow the path, and the header, without end.
@@ -35,7 +37,9 @@ def open_block(
     agent = encodable(agent or runtime.settings.service)
     block = Block()
     path = (*outer.agent_path, agent)[-_LONGEST_PATH:]
-    scope = Scope(outer.session_id, encodable(user) or outer.user, path, outer.run, None, block)
+    scope = Scope(
+        outer.session_id, encodable(user) or outer.user, path, outer.run, None, block, outer.depth + 1
+    )
 
     def ended(span: ReadableSpan) -> None:
         with runtime.lock:
@@ -73,6 +77,7 @@ def to_headers(runtime: Runtime) -> dict[str, str]:
         stamps.SESSION: conversation.session.id,
         stamps.RUN: conversation.run,
         stamps.USER: conversation.user,
+        stamps.DEPTH: str(conversation.depth),
         stamps.AGENT_PATH: orjson.dumps(conversation.agent_path).decode(),
     }.items():
         carried = baggage.set_baggage(key, value, carried) if value else carried
@@ -94,6 +99,7 @@ def _from_headers(headers: Mapping[str, str]) -> Scope | None:
         tuple(encodable(str(name)) for name in path) if isinstance(path, list) else (),
         values.get(stamps.RUN, ""),
         parent if parent.is_valid else None,
+        depth=count(values, stamps.DEPTH) or 0,
     )
 
 
@@ -105,4 +111,4 @@ def _around(runtime: Runtime) -> Scope | None:
     with runtime.lock:
         conversation = runtime.conversations.here()
     run = conversation.run if conversation else ""
-    return Scope(scope.session_id, scope.user, scope.agent_path, run, scope.parent, scope.block)
+    return replace(scope, run=run)

@@ -18,6 +18,7 @@ StrPath = str | os.PathLike[str]
 class Settings:
     policy: Policy
     service: str
+    observe: bool = False
     # None means no server at all.
     url: str | None = None
     # With no URL given, a server is used if one is at the default address, and not missed if none is.
@@ -25,6 +26,9 @@ class Settings:
     token: str | None = None
     record: Path | None = None
     fail_closed: bool = False
+
+    def observes(self, agent: str = "") -> bool:
+        return self.observe or self.policy.rules(self.service, agent).mode == "observe"
 
 
 def read_settings(
@@ -37,13 +41,11 @@ def read_settings(
     fail_closed: bool | None = None,
 ) -> Settings:
     """Raises ValueError, with a message for the user, for a setting that cannot work."""
-    rules = load_policy(policy or os.environ.get("LOOPSTOP_POLICY") or "default")
-    if _flag("LOOPSTOP_OBSERVE") if observe is None else observe:
-        rules = rules.model_copy(update={"mode": "observe"})
     url = url or os.environ.get("LOOPSTOP_URL")
     record = record or os.environ.get("LOOPSTOP_RECORD")
     return Settings(
-        policy=rules,
+        policy=load_policy(policy or os.environ.get("LOOPSTOP_POLICY") or "default"),
+        observe=_flag("LOOPSTOP_OBSERVE") if observe is None else observe,
         service=service or os.environ.get("OTEL_SERVICE_NAME") or _service_of_program(),
         url=None if url == NO_SERVER else checked_url(url or DEFAULT_URL),
         url_is_default=not url,

@@ -42,6 +42,7 @@ class ToolCall:
                 run,
                 self._span.get_span_context(),
                 outer.block if outer else None,
+                conversation.depth,
             )
         )
 

@@ -1,0 +1,80 @@
+"""The backstop, for work in which every step looks new."""
+
+from collections.abc import Iterator
+
+from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
+from loopstop_detection.policy import Policy
+from loopstop_detection.rules import Response, Rules
+from loopstop_detection.step import Kind, handoff_target
+
+_UNITS = {"steps": "model calls", "tool_calls": "tool calls", "seconds": "seconds", "tokens": "tokens"}
+
+
+class Budgets(Detector):
+    """Catches a run or a session that is about to go past a limit, or goes on after it has.
+
+    Spares one that uses all of a budget and then answers: stopping it would save nothing.
+    """
+
+    name = "budget"
+    watches = "session"
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        # The run, or "" for the session, that the last step took past a limit with its answer.
+        self._spent: set[tuple[str, str]] = set()
+
+    @classmethod
+    def is_used_by(cls, policy: Policy) -> bool:
+        return True
+
+    def action(self, rules: Rules) -> Response:
+        return rules.budgets.action
+
+    def observe(self, judged: Judged) -> Detection | None:
+        budgets = judged.rules.budgets
+        spent_before, self._spent = self._spent, set()
+        for run, usage, limits in (
+            ("", judged.session_usage, budgets.session),
+            (judged.run, judged.run_usage, budgets.run),
+        ):
+            for name, used, limit in usage.against(limits):
+                if used + _asked_for(judged, name) <= limit:
+                    continue
+                if name != "steps" and _is_answer(judged) and (run, name) not in spent_before:
+                    self._spent.add((run, name))
+                    continue
+                amount = f"${limit:,.2f}" if name == "dollars" else f"{limit:,.10g} {_UNITS[name]}"
+                message = f"the {'run' if run else 'session'} used up its budget of {amount}"
+                return Detection(message, [judged.mark], f"budget_{name}", whole_session=not run)
+        for name, message in self._streaks(judged):
+            return Detection(message, [judged.mark], f"budget_{name}")
+        return None
+
+    def _streaks(self, judged: Judged) -> Iterator[tuple[str, str]]:
+        step, limits, streaks = judged.step, judged.rules.budgets.run, judged.streaks
+        if limits.depth is not None and judged.depth > limits.depth:
+            yield "depth", f"delegation went {judged.depth} agents deep, past the budget of {limits.depth}"
+        if step.kind is Kind.TOOL and limits.retries is not None and streaks.failures > limits.retries:
+            yield (
+                "retries",
+                f"{streaks.failures} tool calls in a row failed, which uses up {limits.retries} retries",
+            )
+        again = bool(step.reply and step.reply.calls and step.reply.calls[0].name == streaks.tool)
+        if again or step.kind is Kind.TOOL:
+            rules = self.policy.rules(step.service, step.agent, streaks.tool)
+            limit = None if rules.polls else rules.budgets.run.same_tool
+            if limit is not None and streaks.uses + again > limit:
+                yield "same_tool", f"{listed([streaks.tool])} used up its budget of {limit:,} uses in a row"
+
+
+def _asked_for(judged: Judged, name: str) -> int:
+    """What is sure to come next, so that the call past a limit is refused and not just noticed."""
+    step = judged.step
+    if name == "tool_calls" and step.reply:
+        return sum(not handoff_target(call.name) for call in step.reply.calls)
+    return name == "steps" and step.kind is not Kind.MODEL and judged.last_of_attempt
+
+
+def _is_answer(judged: Judged) -> bool:
+    return judged.step.kind is Kind.MODEL and not (judged.step.reply and judged.step.reply.calls)

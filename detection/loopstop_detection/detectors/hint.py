@@ -1,0 +1,88 @@
+"""Tool output that tells the agent to go round again, and an agent that obeys."""
+
+import re
+from dataclasses import dataclass
+
+from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
+from loopstop_detection.novelty.results import without_noise
+from loopstop_detection.novelty.words import folded, words
+from loopstop_detection.pacing import Laps
+from loopstop_detection.phrases import GO_ROUND_AGAIN, found_in
+from loopstop_detection.policy import Policy
+from loopstop_detection.progress import Novelty
+from loopstop_detection.step import Kind
+
+_LONGEST_RESULT = 8192
+_WORDS = 4096
+# Beside such a hint, a lap's number is no news. "Step 3 of 40" still is.
+_LAP_NUMBER = re.compile(
+    r"(?:\b(?:step|round|pass|call|loop|cycle|lap|turn|level|depth|count|counter|etape|tour|passe|appel)|步骤|#)"
+    r"\W{0,4}\d{1,6}\b(?! ?(?:/|%|of |sur ))|\(\d{1,6}\)"
+)
+
+
+@dataclass(slots=True)
+class _Chain:
+    laps: Laps
+    attempt: str
+    call: tuple[str, str]
+    # The words of every hint so far, of the last one, and those of the last that were new.
+    heard: set[str]
+    last: set[str]
+    news: set[str]
+
+
+class Hint(Detector):
+    """Catches a chain of results whose only news is a counter, or what to ask next.
+
+    Spares the wording alone when the agent does not obey it, and paging whose results bring something else.
+    """
+
+    name = "hint"
+    watches = "branch"
+    names_a_stall = True
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self._chain: _Chain | None = None
+
+    def observe(self, judged: Judged) -> Detection | None:
+        step, limits = judged.step, judged.rules.detectors.hint
+        readable = step.kind is Kind.TOOL and step.result and len(step.result) <= _LONGEST_RESULT
+        text = folded(step.result or "") if readable and step.arguments is not None else ""
+        phrases = found_in(text, (*GO_ROUND_AGAIN, *limits.phrases)) if text else []
+        if not phrases:
+            if judged.in_branch.novelty is Novelty.NEW:
+                self._chain = None
+            return None
+
+        asked = set(words(folded((step.arguments or "")[:_LONGEST_RESULT])))
+        # What a result repeats from its own call is no news either.
+        said = set(words(_LAP_NUMBER.sub("", without_noise(text)))) - asked
+        chain, call = self._chain, (step.tool, step.arguments or "")
+        if chain is None or not _follows(chain, call, asked, said):
+            laps = Laps(judged.in_branch.clock_ns, judged.mark)
+            self._chain = _Chain(laps, judged.attempt, call, said | asked, said, news=set())
+            return None
+        if not judged.attempt or judged.attempt != chain.attempt:
+            chain.laps.add(judged.mark, judged.in_branch.clock_ns, judged.rules)
+        chain.attempt, chain.call, chain.last, chain.news = judged.attempt, call, said, said - chain.heard
+        chain.heard |= said | asked
+        # What this result adds may be real. Only the next call can show that it was one more instruction.
+        if chain.laps.counted - bool(chain.news) < limits.times:
+            return None
+        message = (
+            f'{listed([step.tool])} told the agent to go round again ("{listed([max(phrases, key=len)])}"), '
+            f"and ran {chain.laps.total} times with nothing else new"
+        )
+        return Detection(message, chain.laps.steps, last_progress=chain.laps.steps[0])
+
+
+def _follows(chain: _Chain, call: tuple[str, str], asked: set[str], said: set[str]) -> bool:
+    """Whether this call does as the last result said, and uses up all that was new in it."""
+    if len(chain.heard) > _WORDS or not chain.news <= asked:
+        return False
+    if call == chain.call:
+        # A list that shrinks is progress.
+        return not said < chain.last
+    return bool(chain.last & asked - set(words(folded(chain.call[1]))))

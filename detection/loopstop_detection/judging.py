@@ -1,0 +1,133 @@
+"""Showing each placed step to the detectors, and turning what they say into findings."""
+
+from loopstop_detection.branches import MAX_BRANCHES, Branch
+from loopstop_detection.detectors import DETECTORS
+from loopstop_detection.detectors.base import Detection, Detector, Judged, Scope
+from loopstop_detection.findings import Action, Finding, Mark
+from loopstop_detection.policy import Policy
+from loopstop_detection.progress import BranchProgress, TeamProgress
+from loopstop_detection.recent import Recent
+from loopstop_detection.rules import Rules
+from loopstop_detection.step import Kind, Step
+from loopstop_detection.tension import tension
+from loopstop_detection.text import digest
+from loopstop_detection.usage import Streaks, Usage
+
+_RUNS = 256
+
+
+class _BranchWatch:
+    def __init__(self, policy: Policy) -> None:
+        self.progress = BranchProgress()
+        self.streaks = Streaks()
+        self.detectors = _detectors(policy, "branch")
+
+
+class Judge:
+    def __init__(self, policy: Policy) -> None:
+        self.usage = Usage(policy.prices)
+        self.tension = 0.0
+        self._policy = policy
+        self._runs: Recent[str, Usage] = Recent(_RUNS)
+        self._branches: Recent[Branch, _BranchWatch] = Recent(MAX_BRANCHES)
+        self._session_detectors = _detectors(policy, "session")
+        self.forget_team()
+
+    def forget_team(self) -> None:
+        self._team = TeamProgress()
+        self._team_detectors = _detectors(self._policy, "team")
+
+    def forget(self, branch: Branch) -> None:
+        self._branches.pop(branch, None)
+
+    def forget_stalls(self) -> None:
+        """After a gap. Budgets are kept: missing steps can only make them too low."""
+        self._branches.clear()
+        self.forget_team()
+
+    def add_tokens(self, step: Step, run: str) -> None:
+        for usage in (self.usage, self._run_usage(run)):
+            usage.add_tokens(step)
+
+    def judge(self, step: Step, branch: Branch) -> list[Finding]:
+        watch = self._branches[branch] = self._branches.get(branch) or _BranchWatch(self._policy)
+        judged = self._assess(step, branch, watch)
+        findings = []
+        stall_named = False
+        for detectors in (watch.detectors, self._team_detectors, self._session_detectors):
+            for detector in detectors:
+                detection = detector.observe(judged)
+                if detection is None or (action := detector.action(judged.rules)) == "off":
+                    continue
+                if detector.names_a_stall and stall_named:
+                    continue
+                # A warning leaves the count running, for a detector with a stronger action to reach.
+                stall_named |= detector.names_a_stall and action != "warn"
+                detection.name = detection.name or detector.name
+                standing = judged.in_team if detector.watches == "team" else judged.in_branch
+                detection.last_progress = detection.last_progress or standing.last_progress
+                findings.append(self.finding(detection, Action(action), branch.run, judged.rules))
+        if stall_named:
+            watch.progress.start_over(judged.in_branch.clock_ns)
+            for detectors in (watch.detectors, self._team_detectors):
+                detectors[:] = [type(one)(self._policy) if one.names_a_stall else one for one in detectors]
+        return findings
+
+    def finding(self, detection: Detection, action: Action, run: str, rules: Rules) -> Finding:
+        runs = () if detection.whole_session else tuple(dict.fromkeys((run, *detection.other_runs)))
+        return Finding(
+            id=f"{digest(run, detection.name):016x}",
+            detector=detection.name,
+            action=action,
+            after_llm_calls=self.usage.steps,
+            after_tool_calls=self.usage.tool_calls,
+            message=detection.message,
+            steps=tuple(sorted(set(detection.steps), key=lambda mark: mark.number)),
+            last_progress=detection.last_progress,
+            runs=runs,
+            mode=rules.mode,
+            policy=self._policy.hash,
+        )
+
+    def mark(self, step: Step) -> Mark:
+        """The mark of the step that was counted last. A delegation shares that of the step which shows it."""
+        counted = self.usage.steps + self.usage.tool_calls + self.usage.handoffs
+        return Mark(counted + (step.kind is Kind.DELEGATION), step.span_id)
+
+    def _assess(self, step: Step, branch: Branch, watch: _BranchWatch) -> Judged:
+        rules = self._policy.rules(step.service, step.agent, step.tool)
+        run_usage = self._run_usage(branch.run)
+        for usage in (self.usage, run_usage):
+            usage.add(step)
+        if step.kind is Kind.TOOL:
+            watch.streaks.add(step, branch.attempt)
+        mark = self.mark(step)
+        in_branch = watch.progress.judge(step, mark, branch.attempt, rules)
+        stall = watch.progress.stall
+        budgets = (*run_usage.against(rules.budgets.run), *self.usage.against(rules.budgets.session))
+        used = max((amount / limit if limit else 1 for _, amount, limit in budgets), default=0)
+        self.tension = tension(stall.attempts.counted, watch.streaks.outcomes.bit_count(), used)
+        return Judged(
+            step=step,
+            mark=mark,
+            run=branch.run,
+            attempt=branch.attempt,
+            last_of_attempt=not branch.awaited,
+            depth=branch.depth,
+            rules=rules,
+            in_branch=in_branch,
+            in_team=self._team.judge(step, mark, rules, in_branch),
+            stall=stall,
+            streaks=watch.streaks,
+            run_usage=run_usage,
+            session_usage=self.usage,
+            tension=self.tension,
+        )
+
+    def _run_usage(self, run: str) -> Usage:
+        usage = self._runs[run] = self._runs.get(run) or Usage(self._policy.prices)
+        return usage
+
+
+def _detectors(policy: Policy, scope: Scope) -> list[Detector]:
+    return [kind(policy) for kind in DETECTORS if kind.watches == scope and kind.is_used_by(policy)]

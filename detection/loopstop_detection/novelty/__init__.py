@@ -1,0 +1,1 @@
+"""Whether a tool call brought anything new, told apart from the noise around it."""

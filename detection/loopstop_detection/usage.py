@@ -1,0 +1,74 @@
+"""What a run or a session has used, to hold against its budgets."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from loopstop_detection.prices import Spend
+from loopstop_detection.rules import Price, SessionBudgets
+from loopstop_detection.step import Kind, Step
+
+
+class Usage:
+    __slots__ = (
+        "end_ns",
+        "handoffs",
+        "input_tokens",
+        "output_tokens",
+        "spend",
+        "start_ns",
+        "steps",
+        "tool_calls",
+    )
+
+    def __init__(self, prices: Mapping[str, Price]) -> None:
+        self.steps = self.tool_calls = self.handoffs = self.start_ns = self.end_ns = 0
+        self.input_tokens: int | None = None
+        self.output_tokens: int | None = None
+        self.spend = Spend(prices)
+
+    def add(self, step: Step) -> None:
+        self.steps += step.kind is Kind.MODEL
+        self.tool_calls += step.kind is Kind.TOOL
+        self.handoffs += step.kind is Kind.HANDOFF
+        self.start_ns, self.end_ns = self.start_ns or step.start_ns, max(self.end_ns, step.end_ns)
+        if step.kind is Kind.MODEL:
+            self.add_tokens(step)
+
+    def add_tokens(self, step: Step) -> None:
+        if step.input_tokens is not None:
+            self.input_tokens = (self.input_tokens or 0) + step.input_tokens
+        if step.output_tokens is not None:
+            self.output_tokens = (self.output_tokens or 0) + step.output_tokens
+        self.spend.add(step)
+
+    def against(self, budgets: SessionBudgets) -> Iterator[tuple[str, float, float]]:
+        """For each budget that is set: its name, how much is used, and its limit."""
+        if budgets.steps is not None:
+            yield "steps", self.steps, budgets.steps
+        if budgets.tool_calls is not None:
+            yield "tool_calls", self.tool_calls, budgets.tool_calls
+        if budgets.seconds is not None:
+            yield "seconds", (self.end_ns - self.start_ns) / 1e9, budgets.seconds
+        if budgets.tokens is not None:
+            yield "tokens", (self.input_tokens or 0) + (self.output_tokens or 0), budgets.tokens
+        if budgets.dollars is not None:
+            yield "dollars", self.spend.against(budgets.dollars), budgets.dollars
+
+
+@dataclass(slots=True)
+class Streaks:
+    """One branch's latest tool calls. Those that one reply asked for are one use and one try."""
+
+    tool: str = ""
+    uses: int = 0
+    failures: int = 0
+    # One bit for each of the last ten tool calls, set if it failed.
+    outcomes: int = 0
+    _attempt: str = ""
+
+    def add(self, step: Step, attempt: str) -> None:
+        another = not attempt or attempt != self._attempt
+        self.uses = self.uses + another if step.tool == self.tool else 1
+        self.failures = self.failures + another if step.failed else 0
+        self.outcomes = (self.outcomes << 1 | step.failed) & 0x3FF
+        self.tool, self._attempt = step.tool, attempt
