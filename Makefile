@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help install demo test test-install lint format pins
+.PHONY: help install demo bench test test-install lint format pins
 
 help: ## Show this list
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 15
@@ -25,6 +25,9 @@ test: $(INSTALLED) ## Run the tests
 
 test-install: $(INSTALLED) ## Install from a wheel and from git, outside the checkout, and run each
 	$(BIN)/python -m pytest -m install $(ARGS)
+
+bench: $(INSTALLED) ## Measure the engine's time and memory per step
+	$(BIN)/python benchmarks/engine.py
 
 lint: $(INSTALLED) ## Run ruff, strict mypy and import-linter
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from loopstop_detection import replay, stamps
 from loopstop_detection.dialects import read_step
-from loopstop_detection.policy import Policy
+from loopstop_detection.policy import Policy, parse_policy
 from loopstop_processor.otlp.batch import from_protobuf
 
 DEFAULT = Policy()
@@ -25,7 +25,7 @@ class Agent:
     def __init__(self, session="s1", name="agent", history=False, plain=False):
         self.session, self.name, self.plain = session, name, plain
         self.history = history or plain
-        self.spans = []
+        self.spans, self.extra = [], {}
         self.clock = SimpleNamespace(now=time.time() - 86_400)
         self.trace_id, self.parent_id = secrets.token_bytes(16), secrets.token_bytes(8)
         self.messages, self.sent = [], 0
@@ -48,7 +48,7 @@ class Agent:
         self.messages.append({"role": "user", "parts": [{"type": "text", "content": text}]})
         return self
 
-    def reply(self, text="", calls=(), tokens=None, seconds=1.0):
+    def reply(self, text="", calls=(), tokens=None, seconds=1.0, **more):
         """A model call. `calls` holds pairs of a tool and its arguments. Returns their ids."""
         ids = [f"call_{secrets.token_hex(4)}" for _ in calls]
         parts = [{"type": "text", "content": text}] + [
@@ -64,6 +64,8 @@ class Agent:
             "gen_ai.output.messages": json.dumps([{"role": "assistant", "parts": parts}]),
             "gen_ai.usage.input_tokens": tokens,
             "gen_ai.usage.output_tokens": tokens and 10,
+            **self.extra,
+            **more,
         }
         self.span("chat", attributes, seconds)
         self.messages.append({"role": "assistant", "parts": parts})
@@ -82,6 +84,7 @@ class Agent:
             "gen_ai.tool.call.arguments": None if arguments is None else json.dumps(arguments),
             "gen_ai.tool.call.result": result,
             "gen_ai.transfer.target.name": target,
+            **self.extra,
         }
         self.span(f"execute_tool {name}", attributes, seconds)
         return self
@@ -170,3 +173,20 @@ def reports(spans, policy=DEFAULT):
 def report(agent, policy=DEFAULT):
     (only,) = reports(agent.spans, policy)
     return only
+
+
+def played(calls, policy=DEFAULT, prompt="Go.", **options):
+    """The report on an agent that makes these calls, each a tool, its arguments and its result."""
+    agent = Agent().prompt(prompt)
+    for call in calls:
+        agent.step(*call, **options)
+    return report(agent, policy)
+
+
+def found(made):
+    """Each finding's detector, and how many tool calls had run."""
+    return [(finding.detector, finding.after_tool_calls) for finding in made.findings]
+
+
+def policy(text):
+    return parse_policy(text.encode())

@@ -28,6 +28,7 @@ class Judge:
         self.usage = Usage(policy.prices)
         self.tension = 0.0
         self._policy = policy
+        self._first_run = ""
         self._runs: Recent[str, Usage] = Recent(_RUNS)
         self._branches: Recent[Branch, _BranchWatch] = Recent(MAX_BRANCHES)
         self._session_detectors = _detectors(policy, "session")
@@ -76,7 +77,7 @@ class Judge:
     def finding(self, detection: Detection, action: Action, run: str, rules: Rules) -> Finding:
         runs = () if detection.whole_session else tuple(dict.fromkeys((run, *detection.other_runs)))
         return Finding(
-            id=f"{digest(run, detection.name):016x}",
+            id=f"{digest(run if runs else self._first_run, detection.name):016x}",
             detector=detection.name,
             action=action,
             after_llm_calls=self.usage.steps,
@@ -125,6 +126,7 @@ class Judge:
         )
 
     def _run_usage(self, run: str) -> Usage:
+        self._first_run = self._first_run or run
         usage = self._runs[run] = self._runs.get(run) or Usage(self._policy.prices)
         return usage
 

@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, get_args
 
@@ -105,15 +105,14 @@ def _explain(error: Mapping[str, Any]) -> str:
     for part in path[:-1]:
         section = get_args(section)[1] if get_args(section) else section.model_fields[part].annotation
     # A key may be spelled well and stand in the wrong table, so those further down are candidates too.
-    known = _keys(section) | ({"extends": "extends"} if section is Policy else {})
-    (nearest,) = difflib.get_close_matches(path[-1], list(known), n=1, cutoff=0)
-    return f"unknown key {key} (the nearest is {known[nearest]})"
+    ways = [*_ways(section), *(["extends"] if section is Policy else [])]
+    (nearest,) = difflib.get_close_matches(path[-1], [way.split(".")[-1] for way in ways], n=1, cutoff=0)
+    fitting = [nearest] if nearest in ways else sorted(way for way in ways if way.endswith(f".{nearest}"))
+    return f"unknown key {key} (the nearest is {' or '.join(fitting[:4])})"
 
 
-def _keys(section: Any) -> dict[str, str]:
-    """Each key in or under a section, with the way to it."""
-    keys = {name: name for name in getattr(section, "model_fields", ())}
-    for name in list(keys):
-        for key, way in _keys(section.model_fields[name].annotation).items():
-            keys.setdefault(key, f"{name}.{way}")
-    return keys
+def _ways(section: Any) -> Iterator[str]:
+    """The dotted way to each key in or under a section."""
+    for name, field in getattr(section, "model_fields", {}).items():
+        yield name
+        yield from (f"{name}.{way}" for way in _ways(field.annotation))

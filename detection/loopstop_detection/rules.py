@@ -15,7 +15,9 @@ Amount = Annotated[Annotated[float, Field(gt=0)] | None, _FROM_OFF, _TO_OFF]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, validate_default=True
+    )
 
 
 class Repeat(Section):

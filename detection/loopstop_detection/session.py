@@ -29,6 +29,7 @@ class Session:
         self._prompts = Prompts(policy.pacing.seconds)
         self._runs: Recent[str, None] = Recent(_RUNS)
         self._end_ns = 0
+        self._trace_id = ""
 
     def observe(self, step: Step | Gap) -> list[Finding]:
         """The findings that this step completes. A loop that goes on is found again, under the same id."""
@@ -44,7 +45,7 @@ class Session:
                 self.judge.add_tokens(step, self.run)
             return []
         findings = self._model_step(step) if step.kind is Kind.MODEL else self._tool_step(step)
-        self._end_ns = max(self._end_ns, step.end_ns)
+        self._end_ns, self._trace_id = max(self._end_ns, step.end_ns), step.trace_id
         return findings
 
     def _tool_step(self, step: Step) -> list[Finding]:
@@ -89,7 +90,8 @@ class Session:
                 if self._prompts.starts_run(step.turn.prompt, idle_ns, aside):
                     return step.span_id
                 return (aside and branch.run) or self.run or step.span_id
-            if not step.turn and not branch.run:
+            # With no messages to go by, a new trace is the only sign of a new prompt.
+            if not step.turn and not branch.run and step.trace_id != self._trace_id:
                 return step.span_id
         return branch.run or self.run or step.span_id
 

@@ -134,3 +134,8 @@ def test_mistaken_requests_are_named(server):
     assert "Content-Type" in server.call("POST", "/api/v1/kills", data={"match": "all"}).json()["detail"]
     acknowledgement = {"order": "a", "state": "stopped", "process": "p", "session": "\ud800"}
     assert server.call("POST", "/api/v1/acknowledgements", json=[acknowledgement]).status_code == 422
+
+
+def test_live_sessions_are_listed_with_their_tension(server, session_id):
+    server.send(stamped(Agent(session_id).prompt("Go.").loop(4).spans))
+    assert next(one for one in server.get("/sessions") if one["session_id"] == session_id)["tension"] > 0.3

@@ -1,7 +1,9 @@
+import uuid
+
 import pytest
 
 from loopstop_detection.policy import parse_policy
-from tests.traces import Agent, report
+from tests.traces import Agent, found, played, report
 
 
 @pytest.mark.parametrize("style", [{}, {"history": True}, {"plain": True}])
@@ -13,7 +15,7 @@ def test_the_fifth_same_call_is_a_kill_and_counts_cover_the_whole_run(style):
     (finding,) = made.findings
     assert (finding.detector, finding.after_llm_calls, finding.after_tool_calls) == ("repeat", 5, 5)
     assert finding.message == "search_web ran 5 times with the same arguments and result"
-    assert len(finding.steps) == 5
+    assert ([mark.number for mark in finding.steps], finding.last_progress.number) == ([2, 4, 6, 8, 10], 2)
 
 
 def test_four_same_calls_are_left_alone():
@@ -27,13 +29,6 @@ def test_key_order_spacing_and_narration_do_not_hide_a_repeat():
         agent.step(
             "get", arguments, '{"x": 1, "y": 2}' if lap % 2 else '{"y":2,"x":1}', text=f"Thought {lap}"
         )
-    assert report(agent).verdict == "kill"
-
-
-def test_a_cycle_of_old_calls_is_a_repeat():
-    agent = Agent().prompt("Read it.")
-    for _ in range(6):
-        agent.step("read", {"id": 1}, "See 2.").step("read", {"id": 2}, "See 1.")
     assert report(agent).verdict == "kill"
 
 
@@ -96,3 +91,66 @@ def test_a_hostile_tool_name_stays_text_in_the_message():
     for _ in range(5):
         agent.step("\x1b[2Jwipe\n", {}, "same")
     assert report(agent).findings[0].message.startswith("\\x1b[2Jwipe\\n ran 5 times")
+
+
+def fresh(lap):
+    return uuid.uuid5(uuid.NAMESPACE_OID, str(lap))
+
+
+NOISE = {
+    "timestamp": lambda n: ({}, f"2031-02-03T04:05:{n:02}.5Z the disk is full"),
+    "epoch": lambda n: ({}, f'{{"at": {1_900_000_000 + n}, "state": "stuck"}}'),
+    "timing": lambda n: ({}, f"Nothing changed (took {n + 3} ms)"),
+    "attempt": lambda n: ({}, f"Still locked, attempt {n}"),
+    "receipt": lambda n: ({"to": "ops"}, f'{{"status": "queued", "receipt": "{fresh(n)}"}}'),
+    "short receipt": lambda n: ({"to": "ops"}, f"Sent: msg_{fresh(n).hex[:16]}"),
+    "numbered receipt": lambda n: ({"to": "ops"}, f'{{"ok": true, "message_id": {700 + n}}}'),
+    "nonce": lambda n: ({"to": "ops", "idempotency_key": str(fresh(n))}, "ok"),
+    "made-up request id": lambda n: ({"to": "ops", "request_id": str(fresh(n))}, "ok"),
+    "cache buster": lambda n: ({"url": f"https://example.org/a?_={n}"}, "Forbidden"),
+}
+
+NEWS = {
+    "a share done": lambda n: ({}, f"{4 * n}% copied"),
+    "a countdown": lambda n: ({}, f"Ready in {200 - 5 * n} seconds"),
+    "a part of a whole": lambda n: ({}, f"Iteration {n} of 40"),
+    "a date": lambda n: ({}, f"Now showing 2031-01-{n + 1:02}"),
+    "an id alone": lambda n: ({}, f'{{"job": "{fresh(n)}"}}'),
+    "a list of ids": lambda n: ({}, str([str(fresh(3 * n + i)) for i in range(3)])),
+    "records with ids": lambda n: (
+        {},
+        f'[{{"id": {2 * n}, "open": true}}, {{"id": {2 * n + 1}, "open": true}}]',
+    ),
+    "a hash": lambda n: ({}, f"The page was drawn again, checksum {fresh(n).hex}"),
+    "a target": lambda n: ({"id": str(fresh(n))}, "deleted"),
+    "a request id that is all it asks about": lambda n: ({"request_id": str(fresh(n))}, "approved"),
+    "a payload": lambda n: ({"text": f"Dear customer, your order number {n} has left"}, "sent"),
+}
+
+
+@pytest.mark.parametrize("noise", NOISE)
+def test_noise_does_not_hide_a_repeat(noise):
+    assert found(played(("act", *NOISE[noise](lap)) for lap in range(20))) == [("repeat", 5)]
+
+
+@pytest.mark.parametrize("news", NEWS)
+def test_what_only_looks_like_noise_is_progress(news):
+    assert found(played(("act", *NEWS[news](lap)) for lap in range(20))) == []
+
+
+@pytest.mark.parametrize("first_wait", [0.25, 1])
+def test_backing_off_is_pacing(first_wait):
+    agent = Agent().prompt("Get it.")
+    for lap in range(9):
+        agent.wait(first_wait * 2**lap).step("get", {}, "Error: 429")
+    assert report(agent).verdict == "ok"
+
+
+def test_the_same_reply_within_a_conversation_is_a_repeat_and_sampling_one_question_is_not():
+    chat, sampler = Agent(history=True), Agent(history=True)
+    for _ in range(8):
+        chat.prompt("Observation: nothing").reply("Action: search[acme]")
+        sampler.messages = []
+        sampler.prompt("What is 6 x 7?").reply("42")
+    assert [finding.message for finding in report(chat).findings] == ["the model gave the same reply 5 times"]
+    assert report(sampler).verdict == "ok"

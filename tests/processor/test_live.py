@@ -2,6 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loopstop_detection.ordering import GAP_WAIT, UNSTAMPED_WAIT
+from loopstop_detection.policy import PRESETS
 from loopstop_processor.live import IDLE_SECONDS, LiveSessions
 from tests.traces import DEFAULT, Agent, stamped, steps
 
@@ -113,3 +114,24 @@ def test_no_order_delay_or_loss_of_a_healthy_stamped_run_is_a_finding(arrivals):
     for span, delay in arrivals:
         timeline.wait(delay).arrive([span])
     assert timeline.wait(60).found == []
+
+
+def test_a_users_fourth_session_at_work_is_found_under_the_strict_preset():
+    timeline = Timeline()
+    timeline.live = LiveSessions(PRESETS["strict"])
+
+    def start(session, user="u1", later=0):
+        agent = Agent(session).wait(later).prompt("Go.")
+        agent.extra = {"user.id": user}
+        timeline.arrive(agent.loop(1).spans).wait(2)
+        return agent
+
+    first = start("a")
+    for session, user in (("b", "u1"), ("c", "u1"), ("d", "u2"), ("e", "u1")):
+        start(session, user)
+    assert set(timeline.found) == {("e", "budget_user_sessions")}
+    first.reply("Done.")
+    timeline.arrive(first.spans).wait(2)
+    start("after one has answered")
+    start("after the others fell silent", later=120)
+    assert set(timeline.found) == {("e", "budget_user_sessions")}

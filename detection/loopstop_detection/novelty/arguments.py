@@ -64,8 +64,12 @@ def is_narration(key: str) -> bool:
     return bool(_NARRATION_KEY.fullmatch(key))
 
 
-def is_query(key: str, value: object) -> bool:
-    return bool(_QUERY_KEY.fullmatch(key)) and isinstance(value, str) and not _CODE.search(value)
+def is_prose(text: str) -> bool:
+    return not _CODE.search(text)
+
+
+def is_query(key: str) -> bool:
+    return bool(_QUERY_KEY.fullmatch(key))
 
 
 def is_knob(key: str, new: object, old: object) -> bool:
@@ -89,10 +93,11 @@ class Change:
 
     def __init__(self, new: str, old: str) -> None:
         self._new, self._old = words(new), words(old)
-        new_set, old_set = ({word.casefold() for word in side} for side in (self._new, self._old))
-        self._added = [word for word in self._new if word.casefold() not in old_set]
-        self._removed = [word for word in self._old if word.casefold() not in new_set]
-        self._shared = len(new_set & old_set)
+        self._is_prose = is_prose(new)
+        new_set, old_set = set(map(_stem, self._new)), set(map(_stem, self._old))
+        self._added = [word for word in self._new if _stem(word) not in old_set]
+        self._removed = [word for word in self._old if _stem(word) not in new_set]
+        self.shared = len(new_set & old_set)
         self._smaller = min(len(new_set), len(old_set))
 
     def swaps_target(self, sources: Iterable[str]) -> bool:
@@ -103,21 +108,25 @@ class Change:
         )
 
     def is_rewording(self) -> bool:
-        if self._shared < max(1, self._smaller / 2):
+        if self.shared < max(1, self._smaller / 2):
             return False
         return not self._added or not self._removed or not self._fills_a_template()
 
     def _fills_a_template(self) -> bool:
-        """One slot in fixed words is a batch of questions, unless it is a tail on a long stem."""
+        """One slot in fixed words is a batch of questions, unless it is a tail on a long phrase."""
         new, old = self._new, self._old
         head = _common_length(new, old)
         tail = _common_length(new[head:][::-1], old[head:][::-1])
         one_slot = not set(new[head : len(new) - tail]) & set(old[head : len(old) - tail])
-        return one_slot and (tail > 0 or head < 3)
+        return one_slot and (tail > 0 or head < 3 or not self._is_prose)
+
+
+def _stem(word: str) -> str:
+    return word.casefold().removesuffix("s") if word.isalpha() else word.casefold()
 
 
 def _names_something(word: str, sentence: list[str], sources: Iterable[str]) -> bool:
-    if any(character.isdigit() for character in word) or (word.istitle() and word != sentence[0]):
+    if any(character.isdigit() for character in word) or (word.istitle() and word not in (sentence[0], "I")):
         return True
     return (len(word) > 3 or not word.isascii()) and any(word in source for source in sources)
 

@@ -50,7 +50,7 @@ class Memory:
         call = _Call(step.tool, arguments.fields(step.arguments), gist)
         blank = results.is_blank(step.result)
         old = self._heard_before(call, step.result)
-        reworded = old and self._asks_the_same(call, step.failed or blank, len(step.result) >= _LONG_RESULT)
+        reworded = old and self._asks_the_same(call, step.failed, blank, len(step.result) >= _LONG_RESULT)
         self._calls.append(call)
         if not old and not step.failed and not blank:
             self._told.append(step.result[:_SOURCE_CHARACTERS])
@@ -70,7 +70,8 @@ class Memory:
             self._answers[one] = None
         return heard
 
-    def _asks_the_same(self, call: _Call, fruitless: bool, long: bool) -> bool:
+    def _asks_the_same(self, call: _Call, failed: bool, blank: bool, long: bool) -> bool:
+        fruitless = failed or blank
         for earlier in reversed(self._calls):
             changed = arguments.changed_keys(call.fields, earlier.fields)
             if earlier.tool != call.tool:
@@ -85,16 +86,17 @@ class Memory:
             new, old = call.fields.get(real[0]), earlier.fields.get(real[0])
             if long and earlier.gist == call.gist and arguments.is_knob(real[0], new, old):
                 return True
-            if (
-                isinstance(new, str)
-                and isinstance(old, str)
-                and (fruitless or arguments.is_query(real[0], new))
-            ):
-                change = arguments.Change(new, old)
-                if change.swaps_target(self._sources()):
-                    return False
-                if change.is_rewording():
-                    return True
+            if not isinstance(new, str) or not isinstance(old, str):
+                continue
+            asks = arguments.is_prose(new) and (blank or arguments.is_query(real[0]))
+            if not asks and not failed:
+                continue
+            change = arguments.Change(new, old)
+            if change.swaps_target(self._sources()):
+                return False
+            # Where the same documents keep coming back, a paraphrase need not look like one.
+            if change.is_rewording() or (asks and long and not fruitless and change.shared):
+                return True
         return False
 
     def _sources(self) -> tuple[str, ...]:
