@@ -3,15 +3,18 @@
     python benchmarks/engine.py
 
 Each session is one agent whose tool calls bring 1 KB of made-up text. A step is one model call or tool call,
-from its span to its findings, with every detector of the default policy on.
+from its span to its findings, with every detector of the default policy on. The last 500 are timed.
 """
 
+import gc
 import json
 import random
 import statistics
+import sys
 import time
-import tracemalloc
 from collections.abc import Callable, Iterator
+from itertools import islice
+from types import FunctionType, ModuleType
 
 from loopstop_detection.dialects import read_step
 from loopstop_detection.policy import Policy
@@ -26,7 +29,8 @@ _POLICY = Policy.model_validate(
         }
     }
 )
-_TIMED = 1000
+_SIZES = (1000, 10_000, 100_000)
+_TIMED = 500
 
 
 def spans(steps: int, topic_of: Callable[[int], int]) -> Iterator[Span]:
@@ -55,40 +59,38 @@ def spans(steps: int, topic_of: Callable[[int], int]) -> Iterator[Span]:
         yield Span("a" * 32, f"{number:016x}", "b" * 16, "", start_ns, start_ns + 10**9, attributes, {})
 
 
-def microseconds(steps: int, topic_of: Callable[[int], int]) -> list[float]:
-    session, times = Session(_POLICY), []
-    for span in spans(steps, topic_of):
-        started = time.perf_counter()
-        session.observe(read_step(span))
-        times.append((time.perf_counter() - started) * 1e6)
-    return times[-_TIMED:]
-
-
-def kibibytes(steps: int, topic_of: Callable[[int], int]) -> float:
-    tracemalloc.start()
-    session = Session(_POLICY)
-    for span in spans(steps, topic_of):
-        session.observe(read_step(span))
-    held = tracemalloc.get_traced_memory()[0]
-    del session
-    held -= tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    return held / 1024
+def kibibytes(session: Session) -> float:
+    """The size of all that the session can reach, but for the policy and the code."""
+    seen, size, waiting = {id(_POLICY)}, 0, list[object]([session])
+    while waiting:
+        one = waiting.pop()
+        if id(one) not in seen and not isinstance(one, type | ModuleType | FunctionType):
+            seen.add(id(one))
+            size += sys.getsizeof(one)
+            waiting += gc.get_referents(one)
+    return size / 1024
 
 
 def main() -> None:
-    sessions: dict[str, Callable[[int], int]] = {
-        "all new": lambda n: n + 1,
-        "a cycle of 3": lambda n: n % 3 + 1,
+    kinds: dict[str, Callable[[int], int]] = {"all new": lambda n: n + 1, "a cycle of 3": lambda n: n % 3 + 1}
+    cases = {
+        (kind, steps): (Session(_POLICY), spans(steps, kinds[kind])) for kind in kinds for steps in _SIZES
     }
-    microseconds(1000, sessions["all new"])  # Loads the price table.
+    for (_, steps), (session, source) in cases.items():
+        for span in islice(source, steps - _TIMED):
+            session.observe(read_step(span))
+    # The sessions take turns, so that whatever else the machine is doing falls on all of them alike.
+    times: dict[tuple[str, int], list[float]] = {case: [] for case in cases}
+    for _ in range(_TIMED):
+        for case, (session, source) in cases.items():
+            span = next(source)
+            started = time.perf_counter()
+            session.observe(read_step(span))
+            times[case].append((time.perf_counter() - started) * 1e6)
     print(f"{'session':14}{'steps':>8}{'mean µs':>10}{'p99 µs':>10}{'held KiB':>10}")
-    for name, topic_of in sessions.items():
-        for steps in (1000, 10_000, 100_000):
-            times = microseconds(steps, topic_of)
-            mean, held = statistics.mean(times), kibibytes(steps, topic_of)
-            p99 = statistics.quantiles(times, n=100)[-1]
-            print(f"{name:14}{steps:8,}{mean:10.0f}{p99:10.0f}{held:10.0f}")
+    for (kind, steps), taken in times.items():
+        mean, p99 = statistics.mean(taken), statistics.quantiles(taken, n=100)[-1]
+        print(f"{kind:14}{steps:8,}{mean:10.0f}{p99:10.0f}{kibibytes(cases[kind, steps][0]):10.0f}")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class Judge:
         self.tension = 0.0
         self._policy = policy
         self._first_run = ""
-        self._runs: Recent[str, Usage] = Recent(_RUNS)
+        self._runs: Recent[tuple[str, str], Usage] = Recent(_RUNS)
         self._branches: Recent[Branch, _BranchWatch] = Recent(MAX_BRANCHES)
         self._session_detectors = _detectors(policy, "session")
         self.forget_team()
@@ -47,7 +47,7 @@ class Judge:
         self.forget_team()
 
     def add_tokens(self, step: Step, run: str) -> None:
-        for usage in (self.usage, self._run_usage(run)):
+        for usage in (self.usage, self._run_usage(run, step)):
             usage.add_tokens(step)
 
     def judge(self, step: Step, branch: Branch) -> list[Finding]:
@@ -97,7 +97,7 @@ class Judge:
 
     def _assess(self, step: Step, branch: Branch, watch: _BranchWatch) -> Judged:
         rules = self._policy.rules(step.service, step.agent, step.tool)
-        run_usage = self._run_usage(branch.run)
+        run_usage = self._run_usage(branch.run, step)
         for usage in (self.usage, run_usage):
             usage.add(step)
         if step.kind is Kind.TOOL:
@@ -125,9 +125,10 @@ class Judge:
             tension=self.tension,
         )
 
-    def _run_usage(self, run: str) -> Usage:
+    def _run_usage(self, run: str, step: Step) -> Usage:
         self._first_run = self._first_run or run
-        usage = self._runs[run] = self._runs.get(run) or Usage(self._policy.prices)
+        key = (run, self._policy.ledger(step.agent, step.tool))
+        usage = self._runs[key] = self._runs.get(key) or Usage(self._policy.prices)
         return usage
 
 

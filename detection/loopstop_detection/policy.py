@@ -4,12 +4,12 @@ import difflib
 import tomllib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from loopstop_detection.presets import CHANGES
-from loopstop_detection.rules import Price, Rules
+from loopstop_detection.rules import Price, Rules, SessionBudgets
 from loopstop_detection.text import canonical, digest, printable
 
 _OVERRIDES = ("services", "agents", "tools")
@@ -37,6 +37,28 @@ class Policy(Rules):
                 merged = _merged(merged, override.model_dump(exclude_unset=True))
             self._resolved[key] = Rules.model_validate(merged)
         return self._resolved[key]
+
+    def ledger(self, agent: str, tool: str) -> str:
+        """Whose budgets a step counts against: a tool or an agent that was given its own, or else ""."""
+        if not self.tools and not self.agents:
+            return ""
+        for name, override in (
+            (f"tool {tool}", self.tools.get(tool)),
+            (f"agent {agent}", self.agents.get(agent)),
+        ):
+            if override and override.budgets.run.model_fields_set & SessionBudgets.model_fields.keys():
+                return name
+        return ""
+
+    @model_validator(mode="after")
+    def _only_services_budget_sessions(self) -> Self:
+        for kind in ("agents", "tools"):
+            for name, override in getattr(self, kind).items():
+                for table in sorted(override.budgets.model_fields_set & {"session", "user"}):
+                    raise ValueError(
+                        f"{kind}.{printable(name)}.budgets.{table} can be set only for a service"
+                    )
+        return self
 
     def as_table(self) -> dict[str, Any]:
         """The whole policy, in the form of a file that gives it back."""
@@ -99,8 +121,11 @@ def _explain(error: Mapping[str, Any]) -> str:
     key = printable(".".join(path))
     if error["type"] in ("model_type", "dict_type"):
         return f"{key} must be a table, as in [{key}]"
+    if not path:
+        return str(error["msg"]).removeprefix("Value error, ")
     if error["type"] != "extra_forbidden":
-        return f"{key}: {error['msg']}"
+        is_limit = "budgets" in path and error["type"] in ("int_type", "float_type")
+        return f"{key}: {error['msg']}" + (', or "off"' if is_limit else "")
     section: Any = Policy
     for part in path[:-1]:
         section = get_args(section)[1] if get_args(section) else section.model_fields[part].annotation

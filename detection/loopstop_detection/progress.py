@@ -107,10 +107,10 @@ class BranchProgress:
             return Novelty.NEW if new else Novelty.UNDECIDED, None
         if step.arguments is None or step.result is None:
             return Novelty.NEW, None
-        signature, gist = self._memory.signature(step)
+        signature = self._memory.signature(step)
         if signature in self._seen:
             return Novelty.REPEATED, signature
-        return Novelty.REWORDED if self._memory.is_rewording(step, gist) else Novelty.NEW, signature
+        return Novelty.REWORDED if self._memory.is_rewording(step) else Novelty.NEW, signature
 
     def _count(self, step: Step, mark: Mark, attempt: str, rules: Rules, standing: Standing) -> None:
         assert standing.signature is not None

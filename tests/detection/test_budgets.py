@@ -115,3 +115,10 @@ def test_with_no_content_budgets_still_apply_and_the_report_says_what_was_checke
     made = report(agent, policy("budgets.run.tool_calls = 5"))
     assert made.verdict == "kill"
     assert "only budgets and structure were checked" in made.notes[0]
+
+
+def test_a_tool_or_an_agent_with_a_budget_of_its_own_counts_only_its_own_steps():
+    calls = [*work(8), *(("pay", {"n": n}, "ok") for n in range(5))]
+    (finding,) = played(calls, policy("tools.pay.budgets.run.tool_calls = 3")).findings
+    assert (finding.after_tool_calls, finding.message) == (12, "tool pay used up its budget of 3 tool calls")
+    assert found(played(calls, policy("budgets.run.steps = 3\nagents.agent.budgets.run.steps = 20"))) == []

@@ -81,3 +81,19 @@ def test_copies_of_an_agent_that_each_search_for_their_prompt_are_not_recursion(
     for solver, call_id in zip(solvers, asked, strict=True):
         solver.tool("search", {"q": "Who wrote Middlemarch?"}, "George Eliot", call_id)
     assert report(lead).verdict == "ok"
+
+
+def test_stock_messages_in_a_changing_order_are_a_cycle():
+    lines = ["Yours.", "Not mine.", "Over to you.", "You take it.", "Please handle.", "Back to you."]
+    made = report(pass_round(["a", "b"], 12, lambda _, lap: lines[lap % 6]))
+    assert [finding.detector for finding in made.findings] == ["delegation"]
+
+
+def test_a_constant_exchange_beside_a_third_agent_with_news_is_healthy():
+    lead = Agent(name="lead").prompt("Go.")
+    clerk = lead.colleague("clerk")
+    for item in range(20):
+        lead.hand_off("clerk", "Ready?")
+        clerk.hand_off("lead", "Ready.")
+        lead.hand_off("courier", f"Take parcel {item}.")
+    assert report(lead).verdict == "ok"

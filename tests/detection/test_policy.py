@@ -36,6 +36,8 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding):
             "unknown key agents.a.budgets.run.dolars (the nearest is dollars)",
         ),
         (b"extends = 'lax'", "extends: lax is no preset (default, strict, tight)"),
+        (b"budgets.run.steps = 'of'", 'budgets.run.steps: Input should be a valid integer, or "off"'),
+        (b"tools.x.budgets.user.sessions = 1", "tools.x.budgets.user can be set only for a service"),
         (b"budgets = 3", "budgets must be a table"),
         (b"mode = ", "it is not valid TOML"),
         (b"mode = '\xff'", "it is not UTF-8"),

@@ -107,6 +107,11 @@ NOISE = {
     "numbered receipt": lambda n: ({"to": "ops"}, f'{{"ok": true, "message_id": {700 + n}}}'),
     "nonce": lambda n: ({"to": "ops", "idempotency_key": str(fresh(n))}, "ok"),
     "made-up request id": lambda n: ({"to": "ops", "request_id": str(fresh(n))}, "ok"),
+    "nested nonce": lambda n: ({"url": "/a", "headers": {"X-Request-Id": str(fresh(n))}}, "Forbidden"),
+    "ticket number": lambda n: ({}, f"Ticket SUP-{4800 + n} créé."),
+    "receipt with no spaces": lambda n: ({}, f"送信しました。受付番号：A{fresh(n).hex[:9]}"),
+    "French time": lambda n: ({}, f"Erreur le 25/12/2031 à 10h{n:02} : refusé (2,{n}6 s)"),
+    "Chinese time": lambda n: ({}, f"错误 2031年12月25日 10时{n}分8秒 认证失败"),
     "cache buster": lambda n: ({"url": f"https://example.org/a?_={n}"}, "Forbidden"),
 }
 
@@ -121,6 +126,9 @@ NEWS = {
         {},
         f'[{{"id": {2 * n}, "open": true}}, {{"id": {2 * n + 1}, "open": true}}]',
     ),
+    "the next in a queue": lambda n: ({}, f"The next order in the queue is #{5100 + n}, ready for packing"),
+    "failures that count down": lambda n: ({}, f"Error: {40 - n} failed, {60 + n} passed, 3 skipped"),
+    "a timestamp as the target": lambda n: ({"channel": "a", "ts": f"19000000{n:02}.000100"}, '{"ok": true}'),
     "a hash": lambda n: ({}, f"The page was drawn again, checksum {fresh(n).hex}"),
     "a target": lambda n: ({"id": str(fresh(n))}, "deleted"),
     "a request id that is all it asks about": lambda n: ({"request_id": str(fresh(n))}, "approved"),
@@ -154,3 +162,17 @@ def test_the_same_reply_within_a_conversation_is_a_repeat_and_sampling_one_quest
         sampler.prompt("What is 6 x 7?").reply("42")
     assert [finding.message for finding in report(chat).findings] == ["the model gave the same reply 5 times"]
     assert report(sampler).verdict == "ok"
+
+
+def test_noise_in_a_long_result_does_not_delay_the_finding():
+    page = "The gateway could not reach its upstream and asks you to come back. " * 8
+    assert found(played(("get", {}, f"{page} Ray {fresh(lap).hex}") for lap in range(9))) == [("repeat", 5)]
+
+
+def test_request_ids_from_a_list_are_targets_however_long_the_list():
+    ids = [str(fresh(n)) for n in range(150)]
+    calls = [
+        ("list", {}, " ".join(ids)),
+        *(("approve", {"request_id": one, "by": "me"}, "ok") for one in ids),
+    ]
+    assert played(calls).verdict == "ok"

@@ -50,12 +50,31 @@ LOOPS = {
         ("ask", {"question": question}, json.dumps(DOCUMENTS[n % 3 :] + DOCUMENTS[: n % 3]))
         for n, question in enumerate(PARAPHRASES)
     ],
+    "paraphrases with no word in common": [
+        (
+            "retrieve",
+            {"text": f"{fruit} {city.lower()}"},
+            "\n".join(f"{rank}. {DOCUMENTS[(rank + n) % 3]}" for rank in (1, 2, 3)),
+        )
+        for n, (fruit, city) in enumerate(zip(FRUITS, CITIES, strict=False))
+    ],
     "no spaces": [("搜索", {"关键词": f"轮胎安全召回{tail}"}, "未找到结果") for tail in CHINESE],
     "a number that changes nothing": [("get", {"page": n}, DOCUMENTS[0] * 2) for n in range(10)],
     "narration": [("run", {"command": "make", "thought": fruit}, "Error: no rule") for fruit in FRUITS],
 }
 
 HEALTHY = {
+    "a last word that varies": [
+        ("code", {"q": f"find all usages of {name}"}, "No results") for name in FRUITS
+    ],
+    "cities, in Chinese": [
+        ("库存", {"q": f"蓝色保温杯库存 {city}"}, "未找到")
+        for city in ("北京", "上海", "广州", "深圳", "杭州", "南京", "成都", "武汉", "西安")
+    ],
+    "a long acknowledgement": [
+        ("label", {"issue": 2100 + n}, f"Label added. {DOCUMENTS[0] * 2}") for n in range(20)
+    ],
+    "descriptions": [("task", {"in": "a", "description": f}, f"Created. {DOCUMENTS[0] * 2}") for f in FRUITS],
     "codes": [("find", {"code": f"A{n}77X{n}"}, "[]") for n in range(30)],
     "names in a template": [
         ("search", {"q": f"open data portal of {city}"}, "No results") for city in CITIES
@@ -83,6 +102,6 @@ def test_another_target_or_payload_is_new_work(work):
 
 
 def test_terms_that_the_prompt_gave_are_targets():
-    calls = [("search", {"q": f"safety recall notice {fruit}"}, "[]") for fruit in FRUITS]
+    calls = [("search", {"q": f"safety recall {fruit}"}, "[]") for fruit in ["", *FRUITS]]
     assert played(calls).verdict == "kill"
     assert played(calls, prompt=f"Check for recalls of: {', '.join(FRUITS)}").verdict == "ok"

@@ -81,13 +81,13 @@ def hand_back(request):
 
 
 def test_two_processes_that_delegate_to_each_other_are_stopped_by_a_pushed_order(server, scripted, spawn):
-    model = scripted(paced_by_the_server(server, hand_back, enough=9))
+    model = scripted(paced_by_the_server(server, hand_back, enough=8))
     planner, reviewer = start_colleagues(spawn, model.environment | {"LOOPSTOP_URL": server.url})
     sentence = "Loopstop stopped this agent: planner and reviewer passed the same work back and forth 3 times"
     assert planner.communicate(timeout=60)[1].startswith(sentence)
     assert reviewer.communicate(timeout=60)[1].startswith(sentence)
     assert planner.returncode == 3
-    assert len(model.requests) in (8, 9)
+    assert len(model.requests) in (7, 8)
     (order,) = server.get("/kills")
     assert {one["service"] for one in server.acknowledged(order["id"], "stopped")} == {"planner", "reviewer"}
     report = server.report(order["match"]["session"])

@@ -39,13 +39,14 @@ class Budgets(Detector):
             (judged.run, judged.run_usage, budgets.run),
         ):
             for name, used, limit in usage.against(limits):
-                if used + _asked_for(judged, name) <= limit:
+                if used + _asked_for(judged, name, self.policy) <= limit:
                     continue
                 if name != "steps" and _is_answer(judged) and (run, name) not in spent_before:
                     self._spent.add((run, name))
                     continue
                 amount = f"${limit:,.2f}" if name == "dollars" else f"{limit:,.10g} {_UNITS[name]}"
-                message = f"the {'run' if run else 'session'} used up its budget of {amount}"
+                owner = self.policy.ledger(judged.step.agent, judged.step.tool) or "the run"
+                message = f"{listed([owner]) if run else 'the session'} used up its budget of {amount}"
                 return Detection(message, [judged.mark], f"budget_{name}", whole_session=not run)
         for name, message in self._streaks(judged):
             return Detection(message, [judged.mark], f"budget_{name}")
@@ -68,12 +69,15 @@ class Budgets(Detector):
                 yield "same_tool", f"{listed([streaks.tool])} used up its budget of {limit:,} uses in a row"
 
 
-def _asked_for(judged: Judged, name: str) -> int:
+def _asked_for(judged: Judged, name: str, policy: Policy) -> int:
     """What is sure to come next, so that the call past a limit is refused and not just noticed."""
     step = judged.step
+    ledger = policy.ledger(step.agent, "")
     if name == "tool_calls" and step.reply:
-        return sum(not handoff_target(call.name) for call in step.reply.calls)
-    return name == "steps" and step.kind is not Kind.MODEL and judged.last_of_attempt
+        tools = [call.name for call in step.reply.calls if not handoff_target(call.name)]
+        return sum(policy.ledger(step.agent, tool) == ledger for tool in tools)
+    # A delegation is seen in the model call that follows it, and that call speaks for itself.
+    return name == "steps" and step.kind in (Kind.TOOL, Kind.HANDOFF) and judged.last_of_attempt
 
 
 def _is_answer(judged: Judged) -> bool:

@@ -10,6 +10,7 @@ from loopstop_detection.recent import Recent
 from loopstop_detection.step import Kind
 
 _RUNS = 32
+_MESSAGES = 256
 
 
 class Delegation(Detector):
@@ -25,28 +26,40 @@ class Delegation(Detector):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
+        # Messages that were new in an unbroken run of hand-offs: a cycle's first lap.
+        self._first_lap: Recent[int, Laps] = Recent(_MESSAGES)
         self._messages: dict[int, Laps] = {}
-        # From giver to taker, for the messages that have gone that way often enough.
+        self._legs: dict[tuple[str, str], Laps] = {}
+        # From giver to taker, for the legs that have been gone often enough.
         self._worn: dict[str, dict[str, Laps]] = {}
         self._runs: Recent[str, None] = Recent(_RUNS)
 
     def observe(self, judged: Judged) -> Detection | None:
-        standing = judged.in_team
+        step, standing, limits = judged.step, judged.in_team, judged.rules.detectors.delegation
+        signature = standing.signature if step.kind in (Kind.HANDOFF, Kind.DELEGATION) else None
         if standing.novelty is Novelty.NEW:
-            self._messages.clear()
-            self._worn.clear()
-            self._runs.clear()
-        step, limits = judged.step, judged.rules.detectors.delegation
-        if step.kind not in (Kind.HANDOFF, Kind.DELEGATION) or standing.signature is None:
+            for since_progress in (self._messages, self._legs, self._worn, self._runs):
+                since_progress.clear()
+            if signature is None:
+                self._first_lap.clear()
+            else:
+                self._first_lap[signature] = Laps(standing.clock_ns, judged.mark)
+            return None
+        if signature is None:
             return None
         self._runs[judged.run] = None
-        if (laps := self._messages.get(standing.signature)) is None:
-            self._messages[standing.signature] = Laps(standing.clock_ns, judged.mark)
+        if signature not in self._messages:
+            self._messages[signature] = self._first_lap.pop(signature, Laps(standing.clock_ns))
+        same, leg = (
+            self._messages[signature],
+            self._legs.setdefault((step.actor, step.target), Laps(standing.clock_ns)),
+        )
+        for laps in (same, leg):
+            laps.add(judged.mark, standing.clock_ns, judged.rules)
+        # Stock messages in a changing order are weaker evidence than one message, and take twice as long.
+        if same.counted < limits.laps and leg.counted < 2 * limits.laps:
             return None
-        laps.add(judged.mark, standing.clock_ns, judged.rules)
-        if laps.counted < limits.laps:
-            return None
-        self._worn.setdefault(step.actor, {})[step.target] = laps
+        self._worn.setdefault(step.actor, {})[step.target] = same if same.counted >= limits.laps else leg
         agents = self._path(step.target, step.actor)
         legs = [
             self._worn[giver][taker] for giver, taker in zip(agents, agents[1:] + agents[:1], strict=True)

@@ -60,7 +60,7 @@ class FanOut(Detector):
             message = f"{what} set off {limit:,} {set_off[1]}"
             return Detection(message, [source.mark, judged.mark], last_progress=source.mark)
         if step.result and not (source and source.is_list and step.tool == source.last_tool != source.tool):
-            items, is_list = _items(step.result)
+            items, is_list = _items(step.result, limit)
             if items >= limit:
                 self._source = _Source(judged.mark, step.tool, items, is_list)
         return None
@@ -80,11 +80,11 @@ def _count(source: _Source, step: Step) -> tuple[int, str] | None:
     return None
 
 
-def _items(result: str) -> tuple[int, bool]:
+def _items(result: str, enough: int) -> tuple[int, bool]:
     if not result.startswith(("[", "{")):
         return result.count("\n") + 1, False
     if len(result) > _LONGEST_PARSED:
         return max(result.count("},{"), result.count('","') // 8) + 1, True
-    parsed = parse_json(result) if "," in result else None
+    parsed = parse_json(result) if result.count(",") >= enough - 1 else None
     lists = [parsed, *(parsed.values() if isinstance(parsed, dict) else ())]
     return max((len(one) for one in lists if isinstance(one, list)), default=0), True

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
-from loopstop_detection.novelty.results import without_noise
+from loopstop_detection.novelty.noise import without_noise
+from loopstop_detection.novelty.results import is_acknowledgement
 from loopstop_detection.novelty.words import folded, words
 from loopstop_detection.pacing import Laps
 from loopstop_detection.phrases import GO_ROUND_AGAIN, found_in
@@ -58,7 +59,7 @@ class Hint(Detector):
 
         asked = set(words(folded((step.arguments or "")[:_LONGEST_RESULT])))
         # What a result repeats from its own call is no news either.
-        said = set(words(_LAP_NUMBER.sub("", without_noise(text)))) - asked
+        said = set(words(_LAP_NUMBER.sub("", without_noise(text, receipt=is_acknowledgement(text))))) - asked
         chain, call = self._chain, (step.tool, step.arguments or "")
         if chain is None or not _follows(chain, call, asked, said):
             laps = Laps(judged.in_branch.clock_ns, judged.mark)

@@ -1,7 +1,7 @@
 """Reading a call's arguments: which changes make it other work, and which only make it look so."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from loopstop_detection.novelty.words import words
@@ -10,46 +10,78 @@ from loopstop_detection.text import canonical, parse_json
 # Longer arguments are a payload: any change to them is new work.
 LONGEST_QUERY = 600
 
-_NONCE_NAMES = (
-    r"nonce|idempotency.?key|cache.?bust\w{0,3}|attempt|retry(?:.?count)?|(?:trace|correlation).?id"
+_NONCE_NAMES = r"nonce|idempotency.?key|cache.?bust\w{0,3}|attempt|retry(?:.?count)?|_"
+_NONCE_KEY = re.compile(rf"(?:x-)?(?:{_NONCE_NAMES})", re.IGNORECASE)
+_ANY_NONCE_KEY = re.compile(rf'"(?:x-)?(?:{_NONCE_NAMES}|request.?id)":', re.IGNORECASE)
+_REQUEST_ID = re.compile(r"(?:x-)?request.?id", re.IGNORECASE)
+_RANDOM_ID = 16
+# To some tools these are the target or the payload, so they are noise only where nothing comes of them.
+_INCIDENTAL_KEY = re.compile(
+    r"thoughts?|thinking|reason(?:ing)?|explanation|rationale|description"
+    r"|(?:x-)?(?:request|trace|correlation).?id|timestamp|ts",
+    re.IGNORECASE,
 )
-_NONCE_KEY = re.compile(rf"{_NONCE_NAMES}|_", re.IGNORECASE)
-# These name a target in some tools, so they count as nonces only where the agent made their values up.
-_DOUBTFUL_KEY = re.compile(r"request.?id|timestamp|ts", re.IGNORECASE)
-_ANY_NONCE_KEY = re.compile(rf'"(?:{_NONCE_NAMES}|_|request.?id|timestamp|ts)":', re.IGNORECASE)
 _NONCE_IN_URL = re.compile(r"([?&](?:_|v|t|ts|cb|rand|random|timestamp)=)[\d.]+\b|([?&]nonce=)[\w-]+")
-_NARRATION_KEY = re.compile(r"thoughts?|thinking|reason(?:ing)?|explanation|rationale|description")
-_QUERY_KEY = re.compile(r"q|\w*(?:query|question|search|keywords?|terms?)\w*", re.IGNORECASE)
+_QUERY_KEY = re.compile(
+    r"q|\w*(?:query|question|search|keywords?|terms?|requ[eê]te|关键词|查询)\w*", re.IGNORECASE
+)
 _TARGET_KEY = re.compile(r"\w*(?:id|ids|key|code|number|index|name|path|file|sku|to)", re.IGNORECASE)
 _CODE = re.compile(r"[(){}\[\]=;<>|/\\$`*\n]")
 _NUMBER = re.compile(r"\w*\d\w*")
+# What is tacked on to a query to make it look new.
+_PADDING = frozenset(
+    {"best", "latest", "new", "official", "guide", "detail", "detailed", "overview", "summary", "full"}
+    | {
+        "complete",
+        "comprehensive",
+        "explained",
+        "info",
+        "information",
+        "update",
+        "updated",
+        "today",
+        "recent",
+    }
+    | {"exact", "example", "tutorial", "officiel", "complet", "détaillé", "résumé", "récent", "actualité"}
+    | {"最新", "详细", "详情", "官方", "完整", "汇总", "指南", "公式", "詳細"}
+)
 
 Fields = dict[str, Any]
 
 
-def without_nonces(arguments: str, sources: Iterable[str]) -> str:
+def without_nonces(arguments: str, is_made_up: Callable[[str], bool]) -> str:
+    """`is_made_up` judges a request id, which to some tools is the thing to act on."""
     if len(arguments) > 4 * LONGEST_QUERY:
         return arguments
     if "?" in arguments:
         arguments = _NONCE_IN_URL.sub(r"\1\2", arguments)
     if not _ANY_NONCE_KEY.search(arguments):
         return arguments
-    named = fields(arguments)
-    kept = {key: value for key, value in named.items() if not _NONCE_KEY.fullmatch(key)}
-    sure = {key: value for key, value in kept.items() if not _is_made_up(key, value, sources)}
-    return canonical(sure or kept) or arguments
+    kept = {key: value for key, value in fields(arguments).items() if not _NONCE_KEY.fullmatch(_leaf(key))}
+    for key in [key for key in kept if _REQUEST_ID.fullmatch(_leaf(key))]:
+        if len(kept) > 1 and len(str(kept[key])) >= _RANDOM_ID and is_made_up(str(kept[key])):
+            del kept[key]
+    return canonical(kept) or arguments
 
 
-def _is_made_up(key: str, value: object, sources: Iterable[str]) -> bool:
-    text = str(value)
-    return bool(_DOUBTFUL_KEY.fullmatch(key)) and len(text) >= 8 and not any(text in s for s in sources)
+def carries_something(arguments: str) -> bool:
+    """Whether these hold a message or several values, and do more than name a place to take from."""
+    return " " in arguments or "," in arguments or not arguments.isascii()
 
 
 def fields(arguments: str) -> Fields:
+    """The arguments by name. Those in an object one level down, such as headers, are `outer/inner`."""
     parsed = parse_json(arguments) if arguments.startswith("{") else None
     if not isinstance(parsed, dict):
         return {"": arguments}
-    return {key: value for key, value in parsed.items() if value is not None}
+    flat: Fields = {}
+    for key, value in parsed.items():
+        flat |= {f"{key}/{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+    return {key: value for key, value in flat.items() if value is not None}
+
+
+def _leaf(key: str) -> str:
+    return key.rpartition("/")[2]
 
 
 def strings(named: Fields) -> Iterator[str]:
@@ -60,24 +92,22 @@ def changed_keys(new: Fields, old: Fields) -> list[str]:
     return [key for key in new.keys() | old.keys() if new.get(key) != old.get(key)]
 
 
-def is_narration(key: str) -> bool:
-    return bool(_NARRATION_KEY.fullmatch(key))
-
-
-def is_prose(text: str) -> bool:
-    return not _CODE.search(text)
+def is_incidental(key: str, named: Fields, sources: Iterable[str]) -> bool:
+    """Whether this is narration or a stamp that the agent made up, beside the arguments that matter."""
+    made_up = not any(str(named.get(key)) in source for source in sources)
+    return len(named) > 1 and made_up and bool(_INCIDENTAL_KEY.fullmatch(_leaf(key)))
 
 
 def is_query(key: str) -> bool:
-    return bool(_QUERY_KEY.fullmatch(key))
+    return bool(_QUERY_KEY.fullmatch(_leaf(key)))
 
 
-def is_knob(key: str, new: object, old: object) -> bool:
+def is_knob(key: str, new: object, old: object, sources: Iterable[str]) -> bool:
     """Whether only a number changed that names no target: a page, a limit, a URL's query."""
-    if _TARGET_KEY.fullmatch(key):
+    if _TARGET_KEY.fullmatch(_leaf(key)):
         return False
     if isinstance(new, int | float) and isinstance(old, int | float):
-        return True
+        return abs(new) < 100 or not any(str(new) in source for source in sources)
     if not isinstance(new, str) or not isinstance(old, str) or "?" not in new:
         return False
     (new_path, _, new_query), (old_path, _, old_query) = new.partition("?"), old.partition("?")
@@ -93,7 +123,8 @@ class Change:
 
     def __init__(self, new: str, old: str) -> None:
         self._new, self._old = words(new), words(old)
-        self._is_prose = is_prose(new)
+        self.is_prose = not _CODE.search(new)
+        self.is_question = self.is_prose and min(len(self._new), len(self._old)) > 1
         new_set, old_set = set(map(_stem, self._new)), set(map(_stem, self._old))
         self._added = [word for word in self._new if _stem(word) not in old_set]
         self._removed = [word for word in self._old if _stem(word) not in new_set]
@@ -110,15 +141,16 @@ class Change:
     def is_rewording(self) -> bool:
         if self.shared < max(1, self._smaller / 2):
             return False
-        return not self._added or not self._removed or not self._fills_a_template()
+        if not self._added or not self._removed or not self.fills_a_template():
+            return True
+        return self.is_prose and any(_stem(word) in _PADDING for word in self._added + self._removed)
 
-    def _fills_a_template(self) -> bool:
-        """One slot in fixed words is a batch of questions, unless it is a tail on a long phrase."""
+    def fills_a_template(self) -> bool:
+        """Whether only one slot in fixed words changed, as in a batch of questions."""
         new, old = self._new, self._old
         head = _common_length(new, old)
         tail = _common_length(new[head:][::-1], old[head:][::-1])
-        one_slot = not set(new[head : len(new) - tail]) & set(old[head : len(old) - tail])
-        return one_slot and (tail > 0 or head < 3 or not self._is_prose)
+        return head + tail > 0 and not set(new[head : len(new) - tail]) & set(old[head : len(old) - tail])
 
 
 def _stem(word: str) -> str:

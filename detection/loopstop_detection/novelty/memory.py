@@ -9,9 +9,9 @@ from loopstop_detection.step import Step
 from loopstop_detection.text import digest
 
 _CALLS = 8
-_ANSWERS = 512
-_SOURCE_CHARACTERS = 4096
-# A result this long is an answer. A shorter one may be the same "done" for each piece of new work.
+_REMEMBERED = 512
+_KEPT_CHARACTERS = 4096
+# A result this long may be an answer. A shorter one may be the same "done" for each piece of new work.
 _LONG_RESULT = 200
 
 
@@ -19,85 +19,133 @@ _LONG_RESULT = 200
 class _Call:
     tool: str
     fields: arguments.Fields
-    gist: int
+    outcome: int
+
+
+@dataclass(slots=True)
+class _Result:
+    failed: bool
+    blank: bool
+    # Long, and no failure or acknowledgement: the call was made to get this.
+    answer: bool
+    documents: int = 0
 
 
 class Memory:
     def __init__(self) -> None:
+        # Most calls are never made again, and looking for noise is slow. So a long result waits here, and is
+        # compared only when its call comes back.
+        self._waiting: Recent[int, tuple[int, str, bool]] = Recent(_CALLS)
+        self._asked: Recent[int, None] = Recent(_REMEMBERED)
+        self._signatures: Recent[tuple[int, int], int] = Recent(_REMEMBERED)
         self._calls: deque[_Call] = deque(maxlen=_CALLS)
-        self._answers: Recent[int, None] = Recent(_ANSWERS)
+        self._heard: Recent[int, None] = Recent(_REMEMBERED)
         self._prompt = ""
         # The latest answers. A value that stands in one of them, or in the prompt, was not made up.
         self._told: deque[str] = deque(maxlen=2)
+        self._acts_on_requests = False
 
     def note_prompt(self, prompt: str) -> None:
-        self._prompt = self._prompt or prompt[:_SOURCE_CHARACTERS]
+        self._prompt = self._prompt or prompt[:_KEPT_CHARACTERS]
 
-    def signature(self, step: Step) -> tuple[int, int]:
-        """Digests of the call with its result, and of its result alone, each without noise."""
+    def signature(self, step: Step) -> int:
+        """The same for calls that differ only in nonces and whose results differ only in noise."""
         assert step.arguments is not None
         assert step.result is not None
-        gist = results.gist(step.result)
-        asked = arguments.without_nonces(step.arguments, self._sources())
-        return digest("tool", step.tool, asked, step.state, str(gist)), gist
+        call = digest(
+            "tool", step.tool, arguments.without_nonces(step.arguments, self._is_made_up), step.state
+        )
+        sends = arguments.carries_something(step.arguments)
+        if len(step.result) < _LONG_RESULT:
+            return digest(str(call), str(results.gist(step.result, step.failed, sends)))
+        exact = digest(str(call), step.result)
+        if known := self._signatures.get((call, exact)):
+            return known
+        first_time = call not in self._asked
+        self._asked[call] = None
+        if first_time and len(step.result) <= _KEPT_CHARACTERS:
+            self._waiting[call] = (exact, step.result, step.failed)
+            return exact
+        if earlier := self._waiting.pop(call, None):
+            self._signatures[call, results.gist(earlier[1], earlier[2], sends)] = earlier[0]
+        key = (call, results.gist(step.result, step.failed, sends))
+        self._signatures[key] = self._signatures[call, exact] = signature = self._signatures.get(key, exact)
+        return signature
 
-    def is_rewording(self, step: Step, gist: int) -> bool:
+    def is_rewording(self, step: Step) -> bool:
         """Whether this call only looks different from an earlier one, and got nothing new. Remembers it."""
         assert step.arguments is not None
         assert step.result is not None
         if len(step.arguments) > arguments.LONGEST_QUERY:
             return False
-        call = _Call(step.tool, arguments.fields(step.arguments), gist)
-        blank = results.is_blank(step.result)
-        old = self._heard_before(call, step.result)
-        reworded = old and self._asks_the_same(call, step.failed, blank, len(step.result) >= _LONG_RESULT)
+        text, failed = step.result, step.failed
+        long = len(text) >= _LONG_RESULT
+        result = _Result(failed, results.is_blank(text), long and not results.is_acknowledgement(text))
+        call = _Call(step.tool, arguments.fields(step.arguments), _outcome(text, result))
+        old = self._heard_before(call, text, result)
+        reworded = old and self._asks_the_same(call, result)
         self._calls.append(call)
-        if not old and not step.failed and not blank:
-            self._told.append(step.result[:_SOURCE_CHARACTERS])
+        if not old and not failed and not result.blank and (long or not results.is_acknowledgement(text)):
+            self._told.append(text[:_KEPT_CHARACTERS])
         return reworded
 
-    def _heard_before(self, call: _Call, result: str) -> bool:
+    def _heard_before(self, call: _Call, text: str, result: _Result) -> bool:
         # "Nothing found for X" is the same answer for every X.
-        unechoed = result
-        for value in arguments.strings(call.fields) if len(result) <= _SOURCE_CHARACTERS else ():
+        unechoed = text
+        for value in arguments.strings(call.fields) if len(text) <= _KEPT_CHARACTERS else ():
             unechoed = unechoed.replace(value, "") if len(value) > 3 else unechoed
-        whole, passages = (
-            call.gist if unechoed == result else results.gist(unechoed),
-            results.passages(unechoed),
-        )
-        heard = whole in self._answers or bool(passages and all(one in self._answers for one in passages))
+        whole = call.outcome if unechoed == text else _outcome(unechoed, result)
+        passages = results.passages(unechoed) if result.answer else []
+        result.documents = len(passages)
+        heard = whole in self._heard or bool(passages and all(one in self._heard for one in passages))
         for one in (*passages, whole):
-            self._answers[one] = None
+            self._heard[one] = None
         return heard
 
-    def _asks_the_same(self, call: _Call, failed: bool, blank: bool, long: bool) -> bool:
-        fruitless = failed or blank
+    def _asks_the_same(self, call: _Call, result: _Result) -> bool:
+        fruitless = result.failed or result.blank
         for earlier in reversed(self._calls):
             changed = arguments.changed_keys(call.fields, earlier.fields)
+            same_outcome = earlier.outcome == call.outcome
             if earlier.tool != call.tool:
-                if fruitless and call.fields and not changed and earlier.gist == call.gist:
+                if fruitless and same_outcome and call.fields and not changed:
                     return True
                 continue
-            real = [key for key in changed if not arguments.is_narration(key) or len(call.fields) == 1]
-            if changed and not real and (fruitless or long):
+            real = [key for key in changed if not arguments.is_incidental(key, call.fields, self._sources())]
+            if changed and not real and same_outcome and (fruitless or result.answer):
                 return True
             if len(real) != 1:
                 continue
             new, old = call.fields.get(real[0]), earlier.fields.get(real[0])
-            if long and earlier.gist == call.gist and arguments.is_knob(real[0], new, old):
+            if result.answer and same_outcome and arguments.is_knob(real[0], new, old, self._sources()):
                 return True
-            if not isinstance(new, str) or not isinstance(old, str):
-                continue
-            asks = arguments.is_prose(new) and (blank or arguments.is_query(real[0]))
-            if not asks and not failed:
-                continue
-            change = arguments.Change(new, old)
-            if change.swaps_target(self._sources()):
-                return False
-            # Where the same documents keep coming back, a paraphrase need not look like one.
-            if change.is_rewording() or (asks and long and not fruitless and change.shared):
-                return True
+            if isinstance(new, str) and isinstance(old, str):
+                verdict = self._says_the_same(real[0], arguments.Change(new, old), result)
+                if verdict is not None:
+                    return verdict
         return False
+
+    def _says_the_same(self, key: str, change: arguments.Change, result: _Result) -> bool | None:
+        """None if this pair of texts does not tell."""
+        is_query = change.is_prose and arguments.is_query(key)
+        if result.answer and not result.failed and not result.blank and change.is_question:
+            # Where the same documents keep coming back, a paraphrase need not look like one.
+            if change.fills_a_template() and change.swaps_target(self._sources()):
+                return False
+            return result.documents > 1 or (is_query and change.shared > 0) or None
+        if not (result.failed or is_query or (result.blank and change.is_prose)):
+            return None
+        return False if change.swaps_target(self._sources()) else change.is_rewording() or None
+
+    def _is_made_up(self, request_id: str) -> bool:
+        # Once one is known to come from a list, the rest of that list may be out of sight.
+        self._acts_on_requests |= any(request_id in source for source in self._sources())
+        return not self._acts_on_requests
 
     def _sources(self) -> tuple[str, ...]:
         return (self._prompt, *self._told)
+
+
+def _outcome(text: str, result: _Result) -> int:
+    # In what different calls find, a time or an id may be the very thing that was asked for.
+    return results.gist(text, result.failed) if result.failed or result.blank else digest(text)
