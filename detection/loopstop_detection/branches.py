@@ -20,6 +20,8 @@ class Branch:
     # Whether another branch set this one to work. Its prompts then start no run.
     nested: bool = False
     depth: int = 0
+    # The target of its last hand-off.
+    holder: str = ""
     # The model step whose calls are now being made, and what it asked for.
     attempt: str = ""
     asked: list[str] = field(default_factory=list)

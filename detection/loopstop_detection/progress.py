@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from loopstop_detection.findings import Mark
 from loopstop_detection.novelty.memory import Memory
+from loopstop_detection.novelty.results import gist
 from loopstop_detection.pacing import Laps, WaitingClock
 from loopstop_detection.recent import Recent
 from loopstop_detection.rules import Rules
@@ -176,7 +177,11 @@ class TeamProgress:
 
 
 def handoff_signature(step: Step) -> int | None:
-    return None if step.arguments is None else digest(step.kind, step.actor, step.target, step.arguments)
+    if step.arguments is None:
+        return None
+    # In a plain loop the result may be the other agent's answer. In a framework it is bookkeeping.
+    answer = str(gist(step.result, step.failed)) if step.stamp and step.result else ""
+    return digest(step.kind, step.actor, step.target, step.arguments, answer)
 
 
 def _together(step: Step, attempt: str, other_attempt: str, other_end_ns: int) -> bool:

@@ -1,5 +1,7 @@
 """One session: each step is placed in its branch and run, and then judged, with no look ahead."""
 
+from dataclasses import replace
+
 from loopstop_detection.branches import Branch, Branches
 from loopstop_detection.delegations import Delegations
 from loopstop_detection.findings import Finding
@@ -110,6 +112,9 @@ class Session:
     def _judge(self, step: Step, branch: Branch) -> list[Finding]:
         if step.stamp:
             branch.depth = step.stamp.depth
+        if step.kind is Kind.HANDOFF and step.agent in ("", step.service):
+            # Where agents share one conversation and have no names, the last one handed to is speaking.
+            step, branch.holder = replace(step, agent=branch.holder or step.agent), step.target
         if step.kind is Kind.TOOL:
             self.tool_calls_without_content += step.arguments is None or step.result is None
         self.has_content |= step.says is not None or step.arguments is not None

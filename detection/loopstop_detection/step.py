@@ -10,7 +10,7 @@ from loopstop_detection.novelty.results import is_failure
 from loopstop_detection.stamps import Stamp
 from loopstop_detection.text import is_placeholder
 
-_HANDOFF_TOOL = re.compile(r"(?:transfer(?:_back)?|hand_?off|delegate)_to_(.+)", re.IGNORECASE)
+_HANDOFF_TOOL = re.compile(r"(?:transfer(?:_back)?|hand_?off)_to_(.+)", re.IGNORECASE)
 
 
 def handoff_target(tool: str) -> str:

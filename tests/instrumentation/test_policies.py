@@ -92,3 +92,16 @@ def test_a_short_run_does_not_load_the_price_table(scripted):
     """)
     environment = scripted([say("Hello.")]).environment | {"LOOPSTOP_URL": "off"}
     assert subprocess.check_output(probe, env=environment, text=True) == "False\n"
+
+
+def test_agents_that_share_one_loop_and_hand_over_for_ever_are_stopped(scripted, agent):
+    model = scripted(lambda request: call(f"transfer_to_{('billing', 'triage')[request.step % 2]}"))
+    with pytest.raises(loopstop.AgentKilled, match="billing and triage passed the same work"):
+        agent(model, tool=lambda: "Transferred.").ask()
+    assert len(model.requests) == 7
+
+
+def test_the_same_hand_off_is_healthy_while_its_answers_are_new(scripted, agent):
+    answers = iter("abcdefghijkl")
+    model = scripted([call("transfer_to_oracle")] * 12 + [say("Done.")])
+    assert agent(model, tool=lambda: next(answers)).ask() == "Done."
