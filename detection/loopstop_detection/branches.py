@@ -92,7 +92,7 @@ class Branches:
         turn = step.turn
         branch = continued = self._replies.claim(turn.continues) if turn else None
         if branch is None and turn and turn.prompt:
-            branch = self._for_task(step, turn.prompt)
+            branch = self._for_task(step, f"{turn.system} {turn.prompt}")
         if branch is None:
             branch = self._by_key.get(_family(step)) or self._by_key.get(_agent(step)) or self._new(step)
         self._by_key[_family(step)] = self._by_key[_agent(step)] = branch

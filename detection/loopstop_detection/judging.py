@@ -1,5 +1,7 @@
 """Showing each placed step to the detectors, and turning what they say into findings."""
 
+from functools import partial
+
 from loopstop_detection.branches import MAX_BRANCHES, Branch
 from loopstop_detection.detectors import DETECTORS
 from loopstop_detection.detectors.base import Detection, Detector, Judged, Scope
@@ -47,7 +49,7 @@ class Judge:
         self.forget_team()
 
     def add_tokens(self, step: Step, run: str) -> None:
-        for usage in (self.usage, self._run_usage(run, step)):
+        for usage in (self.usage, self._run_usage(run, step.agent, step.tool)):
             usage.add_tokens(step)
 
     def judge(self, step: Step, branch: Branch) -> list[Finding]:
@@ -97,7 +99,7 @@ class Judge:
 
     def _assess(self, step: Step, branch: Branch, watch: _BranchWatch) -> Judged:
         rules = self._policy.rules(step.service, step.agent, step.tool)
-        run_usage = self._run_usage(branch.run, step)
+        run_usage = self._run_usage(branch.run, step.agent, step.tool)
         for usage in (self.usage, run_usage):
             usage.add(step)
         if step.kind is Kind.TOOL:
@@ -122,12 +124,13 @@ class Judge:
             streaks=watch.streaks,
             run_usage=run_usage,
             session_usage=self.usage,
+            usage_of=partial(self._run_usage, branch.run, step.agent),
             tension=self.tension,
         )
 
-    def _run_usage(self, run: str, step: Step) -> Usage:
+    def _run_usage(self, run: str, agent: str, tool: str) -> Usage:
         self._first_run = self._first_run or run
-        key = (run, self._policy.ledger(step.agent, step.tool))
+        key = (run, self._policy.ledger(agent, tool))
         usage = self._runs[key] = self._runs.get(key) or Usage(self._policy.prices)
         return usage
 

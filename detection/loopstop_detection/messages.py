@@ -7,6 +7,8 @@ from loopstop_detection.text import canonical, digest
 
 Links = tuple[int, ...]
 
+_SYSTEM_ROLES = ("system", "developer")
+
 
 @dataclass(slots=True)
 class ToolCall:
@@ -71,18 +73,23 @@ class Turn:
     answers: list[tuple[ToolCall, ToolResult]]
     prompt: str | None
     continues: Links
+    system: int
+    characters: int
 
     @classmethod
     def of(cls, messages: Sequence[Message]) -> "Turn":
         # System prompts are left out: they change with the time of day, and at a hand-off.
-        spoken = [message for message in messages if message.role not in ("system", "developer")]
+        spoken = [message for message in messages if message.role not in _SYSTEM_ROLES]
         identities = [message.identity() for message in spoken]
         at = next((i for i in reversed(range(len(spoken))) if spoken[i].role == "assistant"), -1)
         last_reply, since = spoken[at] if at >= 0 else None, spoken[at + 1 :]
         earlier = _history(identities[: max(at, 0)])
         results = [result for message in since for result in message.results]
         prompts = [message.text for message in since if message.role == "user" and message.text]
+        system = [message.text for message in messages if message.role in _SYSTEM_ROLES]
         return cls(
+            system=digest(*system),
+            characters=sum(map(len, identities + system)),
             history=_history(identities),
             earlier=earlier,
             shorter=_history(identities[:-1]),

@@ -7,7 +7,9 @@ from loopstop_detection.rules import Rules
 from loopstop_detection.step import Kind, Step
 
 STEPS_SHOWN = 20
-_BACKOFF_FACTOR = 1.4
+_BACKOFF_FACTOR = 1.25
+_BACKOFF_STEP_NS = 900_000_000
+_UNEVEN_RETRIES = 12
 _SHORTEST_BACKOFF_NS = 400_000_000
 
 
@@ -29,27 +31,38 @@ class WaitingClock:
 class Laps:
     """How often one thing was done with no progress in between. Paced laps are free for a while."""
 
-    __slots__ = ("_first_ns", "_growths", "_last_ns", "_wait_ns", "counted", "steps", "total")
+    __slots__ = ("_first_ns", "_growths", "_last_ns", "_shortest_ns", "_wait_ns", "counted", "steps", "total")
 
     def __init__(self, clock_ns: int, first: Mark | None = None) -> None:
         """`first` is the first lap, if it is to count as one."""
         self.steps = deque([first] if first else [], maxlen=STEPS_SHOWN)
         self.counted = self.total = len(self.steps)
         self._first_ns = self._last_ns = clock_ns
-        self._wait_ns = self._growths = 0
+        self._wait_ns = self._shortest_ns = self._growths = 0
 
-    def add(
-        self, mark: Mark, clock_ns: int, rules: Rules, waited_ns: int | None = None, paced: bool = False
-    ) -> bool:
-        """Returns whether this lap counts. `waited_ns` is by default the time since the lap before."""
-        wait_ns = clock_ns - self._last_ns if waited_ns is None else waited_ns
-        grew = self._wait_ns > 0 and wait_ns >= _BACKOFF_FACTOR * self._wait_ns
-        self._growths = self._growths + 1 if grew else 0
-        backing_off = self._growths >= 2 and wait_ns >= _SHORTEST_BACKOFF_NS
-        paced = paced or rules.polls or backing_off or wait_ns >= rules.pacing.seconds * 1e9
-        counts = not paced or clock_ns - self._first_ns > rules.pacing.allowance_seconds * 1e9
+    def add(self, mark: Mark, clock_ns: int, rules: Rules, put_off: bool = False) -> bool:
+        """Returns whether this lap counts. `put_off` says that it failed, or was told to wait."""
+        wait_ns = clock_ns - self._last_ns
+        backing_off = self._backs_off(wait_ns, put_off)
+        return self.count(mark, clock_ns, rules, backing_off or wait_ns >= rules.pacing.seconds * 1e9)
+
+    def count(self, mark: Mark, clock_ns: int, rules: Rules, paced: bool) -> bool:
+        """The same, for a lap whose pace the caller has judged."""
+        out_of_patience = clock_ns - self._first_ns > rules.pacing.allowance_seconds * 1e9
+        counts = out_of_patience or not (paced or rules.polls)
         self.counted += counts
         self.total += 1
         self.steps.append(mark)
-        self._last_ns, self._wait_ns = clock_ns, wait_ns
+        self._last_ns = clock_ns
         return counts
+
+    def _backs_off(self, wait_ns: int, put_off: bool) -> bool:
+        before_ns, self._wait_ns = self._wait_ns, wait_ns
+        self._shortest_ns = min(self._shortest_ns or wait_ns, wait_ns)
+        grew = before_ns > 0 and wait_ns >= min(_BACKOFF_FACTOR * before_ns, before_ns + _BACKOFF_STEP_NS)
+        self._growths = self._growths + 1 if grew else 0
+        if self._growths >= 2 and wait_ns >= _SHORTEST_BACKOFF_NS:
+            return True
+        # With jitter or a cap, waits do not grow each time. A slow tool's time varies too, hence the limit.
+        longer = wait_ns >= _BACKOFF_FACTOR * self._shortest_ns + _SHORTEST_BACKOFF_NS
+        return put_off and longer and self.total <= _UNEVEN_RETRIES

@@ -51,13 +51,18 @@ class Policy(Rules):
         return ""
 
     @model_validator(mode="after")
-    def _only_services_budget_sessions(self) -> Self:
+    def _budgets_fit_their_owners(self) -> Self:
         for kind in ("agents", "tools"):
             for name, override in getattr(self, kind).items():
                 for table in sorted(override.budgets.model_fields_set & {"session", "user"}):
                     raise ValueError(
                         f"{kind}.{printable(name)}.budgets.{table} can be set only for a service"
                     )
+        for name, override in self.tools.items():
+            for key in sorted(override.budgets.run.model_fields_set - {"tool_calls", "same_tool", "retries"}):
+                raise ValueError(
+                    f"tools.{printable(name)}.budgets.run.{key} is not a budget that a tool can have"
+                )
         return self
 
     def as_table(self) -> dict[str, Any]:

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from loopstop_detection.findings import Mark
+from loopstop_detection.messages import History
 from loopstop_detection.novelty.memory import Memory
-from loopstop_detection.novelty.results import gist
+from loopstop_detection.novelty.results import gist, is_not_yet
 from loopstop_detection.pacing import Laps, WaitingClock
 from loopstop_detection.recent import Recent
 from loopstop_detection.rules import Rules
@@ -65,6 +66,7 @@ class BranchProgress:
         self._attempt = ""
         self._end_ns = 0
         self._is_batch = False
+        self._history: History | None = None
         self._last_call: int | None = None
 
     def judge(self, step: Step, mark: Mark, attempt: str, rules: Rules) -> Standing:
@@ -87,19 +89,7 @@ class BranchProgress:
 
     def _classify(self, step: Step) -> tuple[Novelty, int | None]:
         if step.kind is Kind.MODEL:
-            if step.turn and step.turn.prompt:
-                self._memory.note_prompt(step.turn.prompt)
-            if not step.says or (step.reply and step.reply.calls):
-                return Novelty.UNDECIDED, None
-            signature = digest("said", step.says)
-            if signature not in self._seen:
-                return Novelty.NEW, signature
-            # One question put afresh many times is sampling. Only within a conversation is it a repeat.
-            return (
-                (Novelty.REPEATED, signature)
-                if step.turn and step.turn.last_reply
-                else (Novelty.UNDECIDED, None)
-            )
+            return self._classify_reply(step)
         if step.kind is not Kind.TOOL:
             # The team's detectors judge a hand-off that was made before.
             signature = handoff_signature(step) or 0
@@ -113,6 +103,21 @@ class BranchProgress:
             return Novelty.REPEATED, signature
         return Novelty.REWORDED if self._memory.is_rewording(step) else Novelty.NEW, signature
 
+    def _classify_reply(self, step: Step) -> tuple[Novelty, int | None]:
+        turn, earlier = step.turn, self._history
+        self._history = turn.history if turn else None
+        prompt = (turn.prompt if turn else None) or ""
+        self._memory.note_prompt(prompt)
+        if not step.says or (step.reply and step.reply.calls):
+            return Novelty.UNDECIDED, None
+        # The same answer to another question is news.
+        signature = digest("said", prompt, step.says)
+        if signature not in self._seen:
+            return Novelty.NEW, signature
+        # One request sent many times is sampling. Only a conversation that moves on can repeat itself.
+        moved_on = turn and turn.last_reply and turn.history != earlier
+        return (Novelty.REPEATED, signature) if moved_on else (Novelty.UNDECIDED, None)
+
     def _count(self, step: Step, mark: Mark, attempt: str, rules: Rules, standing: Standing) -> None:
         assert standing.signature is not None
         stall, signature, clock_ns = self.stall, standing.signature, standing.clock_ns
@@ -120,15 +125,16 @@ class BranchProgress:
         self._seen[signature] = (clock_ns, step.end_ns, attempt)
         if before and signature in stall.laps and _together(step, attempt, before[2], before[1]):
             return
+        put_off = standing.novelty is not Novelty.NEW and (step.failed or is_not_yet(step.result or ""))
         if step.kind is Kind.TOOL:
             if stall.running and signature == self._last_call:
-                stall.running.add(mark, clock_ns, rules)
+                stall.running.add(mark, clock_ns, rules, put_off)
             else:
                 stall.running, self._last_call = Laps(clock_ns, mark), signature
         # Backing off shows in one call's own laps, and not among the steps around them.
         patient = False
         if signature in stall.laps:
-            patient = not stall.laps[signature].add(mark, clock_ns, rules)
+            patient = not stall.laps[signature].add(mark, clock_ns, rules, put_off)
         elif len(stall.laps) < _SIGNATURES:
             stall.laps[signature] = Laps(clock_ns, mark)
         if standing.novelty is Novelty.NEW:
@@ -136,8 +142,11 @@ class BranchProgress:
         if step.tool and len(stall.tools) < _TOOLS_NAMED:
             stall.tools[step.tool] = None
         if not _together(step, attempt, self._attempt, self._end_ns):
-            waited_ns = clock_ns - before[0] if before else None
-            standing.counted = stall.attempts.add(mark, clock_ns, rules, waited_ns, patient)
+            if before:
+                paced = patient or clock_ns - before[0] >= rules.pacing.seconds * 1e9
+                standing.counted = stall.attempts.count(mark, clock_ns, rules, paced)
+            else:
+                standing.counted = stall.attempts.add(mark, clock_ns, rules, put_off)
             stall.reworded += standing.counted and standing.novelty is Novelty.REWORDED
             stall.batches += standing.counted and self._is_batch
 

@@ -41,7 +41,7 @@ def report(session_id: str, steps: Iterable[Step], policy: Policy) -> Report:
     findings = each_once([finding for item in buffer.take(math.inf) for finding in session.observe(item)])
     usage = session.judge.usage
     dollars = usage.spend.total()
-    priced = usage.input_tokens is not None and not usage.spend.unpriced
+    priced = usage.input_tokens is not None and not usage.spend.unpriced and not usage.estimated_tokens
     return Report(
         session_id=session_id,
         verdict=verdict(findings),
@@ -78,6 +78,11 @@ def _notes(session: Session) -> Iterator[str]:
         yield (
             f"{session.tool_calls_without_content} of {usage.tool_calls} tool calls lack arguments or a "
             f"result. For those, only budgets and structure were checked. {_TURN_CONTENT_ON}"
+        )
+    if usage.estimated_tokens:
+        yield (
+            f"Some model calls reported no usage, so budgets took them for {usage.estimated_tokens:,} tokens "
+            "by their length. For a stream, pass stream_options={'include_usage': True}."
         )
     if session.gaps:
         yield f"Spans are missing in {session.gaps} place(s). Counting started afresh after each."

@@ -127,7 +127,7 @@ class RunBudgets(SessionBudgets):
     tokens: Count = 200_000_000
     dollars: Amount = 200
     same_tool: Count = 1500
-    retries: Count = 200
+    retries: Count = 400
     depth: Count = 50
 
 

@@ -1,16 +1,19 @@
 """What a run or a session has used, to hold against its budgets."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loopstop_detection.prices import Spend
 from loopstop_detection.rules import Price, SessionBudgets
 from loopstop_detection.step import Kind, Step
 
+_CHARACTERS_PER_TOKEN = 4
+
 
 class Usage:
     __slots__ = (
         "end_ns",
+        "estimated_tokens",
         "handoffs",
         "input_tokens",
         "output_tokens",
@@ -21,7 +24,7 @@ class Usage:
     )
 
     def __init__(self, prices: Mapping[str, Price]) -> None:
-        self.steps = self.tool_calls = self.handoffs = self.start_ns = self.end_ns = 0
+        self.steps = self.estimated_tokens = self.tool_calls = self.handoffs = self.start_ns = self.end_ns = 0
         self.input_tokens: int | None = None
         self.output_tokens: int | None = None
         self.spend = Spend(prices)
@@ -39,6 +42,13 @@ class Usage:
             self.input_tokens = (self.input_tokens or 0) + step.input_tokens
         if step.output_tokens is not None:
             self.output_tokens = (self.output_tokens or 0) + step.output_tokens
+        if step.stamp and step.turn and step.reply and step.input_tokens is None:
+            # A stream reports no usage unless its caller asks, and must not slip past its budgets for that.
+            sent, said = (
+                size // _CHARACTERS_PER_TOKEN for size in (step.turn.characters, len(step.reply.identity()))
+            )
+            self.estimated_tokens += sent + said
+            step = replace(step, input_tokens=sent, output_tokens=said)
         self.spend.add(step)
 
     def against(self, budgets: SessionBudgets) -> Iterator[tuple[str, float, float]]:
@@ -50,7 +60,11 @@ class Usage:
         if budgets.seconds is not None:
             yield "seconds", (self.end_ns - self.start_ns) / 1e9, budgets.seconds
         if budgets.tokens is not None:
-            yield "tokens", (self.input_tokens or 0) + (self.output_tokens or 0), budgets.tokens
+            yield (
+                "tokens",
+                (self.input_tokens or 0) + (self.output_tokens or 0) + self.estimated_tokens,
+                budgets.tokens,
+            )
         if budgets.dollars is not None:
             yield "dollars", self.spend.against(budgets.dollars), budgets.dollars
 

@@ -120,5 +120,9 @@ def test_with_no_content_budgets_still_apply_and_the_report_says_what_was_checke
 def test_a_tool_or_an_agent_with_a_budget_of_its_own_counts_only_its_own_steps():
     calls = [*work(8), *(("pay", {"n": n}, "ok") for n in range(5))]
     (finding,) = played(calls, policy("tools.pay.budgets.run.tool_calls = 3")).findings
-    assert (finding.after_tool_calls, finding.message) == (12, "tool pay used up its budget of 3 tool calls")
+    assert (finding.after_tool_calls, finding.message) == (11, "tool pay used up its budget of 3 tool calls")
     assert found(played(calls, policy("budgets.run.steps = 3\nagents.agent.budgets.run.steps = 20"))) == []
+
+
+def test_an_hour_of_patient_failures_is_within_the_default_budget_of_retries():
+    assert found(played([("ping", {}, "Error: down")] * 350, seconds=10)) == []

@@ -56,8 +56,18 @@ def test_a_policy_adds_phrases():
         lambda n: ("migrate", {}, f"Step {n} of 10 is done. Call again to go on."),
         lambda n: ("drain", {}, f"Left: {', '.join(TOPICS[n:])}. Call again."),
         lambda n: ("find", {"sku": f"X{n}"}, f"No X{n} here. Search again with another code."),
+        lambda n: ("index", {"cursor": f"c{n}"}, f"Reindexed 500 documents. Call again with cursor c{n + 1}"),
+        lambda n: ("copy", {"offset": n}, f"Rows up to {n + 1} of 60. Call again with offset={n + 1}"),
     ],
-    ids=["paging", "paging numbers", "steps of a whole", "a shrinking list", "not obeyed"],
+    ids=[
+        "paging",
+        "paging numbers",
+        "steps of a whole",
+        "a shrinking list",
+        "not obeyed",
+        "cursor",
+        "offset",
+    ],
 )
 def test_a_hint_is_harmless_while_something_else_is_new(call):
     assert found(played(map(call, range(10)))) == []

@@ -38,6 +38,10 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding):
         (b"extends = 'lax'", "extends: lax is no preset (default, strict, tight)"),
         (b"budgets.run.steps = 'of'", 'budgets.run.steps: Input should be a valid integer, or "off"'),
         (b"tools.x.budgets.user.sessions = 1", "tools.x.budgets.user can be set only for a service"),
+        (
+            b"tools.x.budgets.run.tokens = 1",
+            "tools.x.budgets.run.tokens is not a budget that a tool can have",
+        ),
         (b"budgets = 3", "budgets must be a table"),
         (b"mode = ", "it is not valid TOML"),
         (b"mode = '\xff'", "it is not UTF-8"),

@@ -129,6 +129,8 @@ NEWS = {
     "the next in a queue": lambda n: ({}, f"The next order in the queue is #{5100 + n}, ready for packing"),
     "failures that count down": lambda n: ({}, f"Error: {40 - n} failed, {60 + n} passed, 3 skipped"),
     "a timestamp as the target": lambda n: ({"channel": "a", "ts": f"19000000{n:02}.000100"}, '{"ok": true}'),
+    "a watermark": lambda n: ({}, f"Backfilled through 2031-03-{n + 1:02}T00:00:00Z"),
+    "a position": lambda n: ({}, f"Encoding, at 00:03:{n:02} of 00:12:00"),
     "a hash": lambda n: ({}, f"The page was drawn again, checksum {fresh(n).hex}"),
     "a target": lambda n: ({"id": str(fresh(n))}, "deleted"),
     "a request id that is all it asks about": lambda n: ({"request_id": str(fresh(n))}, "approved"),
@@ -146,11 +148,31 @@ def test_what_only_looks_like_noise_is_progress(news):
     assert found(played(("act", *NEWS[news](lap)) for lap in range(20))) == []
 
 
-@pytest.mark.parametrize("first_wait", [0.25, 1])
-def test_backing_off_is_pacing(first_wait):
+@pytest.mark.parametrize(
+    ("result", "waits"),
+    [
+        ("Error: 429", [0.25 * 2**lap for lap in range(9)]),
+        ("Error: 429", [0, 1, 2, 4, 8, 8, 8, 8, 8]),
+        ("Error: 429", [0, 0.7, 0.3, 3.1, 1.9, 7.5, 2.4, 9.0]),
+        ("pending", [2**lap for lap in range(9)]),
+        ("pending", range(12)),
+        ("pending", [0, 0.7, 0.3, 3.1, 1.9, 7.5, 2.4, 9.0]),
+        ("pending", [2 * 1.3**lap for lap in range(9)]),
+    ],
+    ids=[
+        "doubling",
+        "capped",
+        "jittered",
+        "polls doubling",
+        "polls in steps",
+        "polls jittered",
+        "polls growing slowly",
+    ],
+)
+def test_backing_off_is_pacing(result, waits):
     agent = Agent().prompt("Get it.")
-    for lap in range(9):
-        agent.wait(first_wait * 2**lap).step("get", {}, "Error: 429")
+    for wait in waits:
+        agent.wait(wait).step("get", {}, result)
     assert report(agent).verdict == "ok"
 
 
@@ -176,3 +198,28 @@ def test_request_ids_from_a_list_are_targets_however_long_the_list():
         *(("approve", {"request_id": one, "by": "me"}, "ok") for one in ids),
     ]
     assert played(calls).verdict == "ok"
+
+
+def test_a_steady_short_wait_is_no_backoff():
+    assert found(played([("get", {}, "Error: 429")] * 9, seconds=2)) == [("repeat", 5)]
+
+
+def test_the_id_that_a_queue_hands_out_is_no_receipt():
+    calls = [
+        ("ship_next", {"from": "a", "by": "b"}, f'{{"status": "ok", "order_id": {4100 + n}}}')
+        for n in range(20)
+    ]
+    assert found(played(calls)) == []
+
+
+def test_sampling_a_few_shot_prompt_and_a_batch_in_the_system_prompt_are_spared():
+    def message(role, text):
+        return {"role": role, "parts": [{"type": "text", "content": text}]}
+
+    sampler, batch = Agent(history=True), Agent(history=True)
+    for document in range(9):
+        sampler.messages = [message("user", "1 + 1?"), message("assistant", "2")]
+        sampler.prompt("4 / 2?").reply("2")
+        batch.messages = [message("system", f"Document {document}")]
+        batch.prompt("Label it.").step("label", {"as": "fine"}, "saved").reply("Done.")
+    assert (report(sampler).verdict, report(batch).verdict) == ("ok", "ok")

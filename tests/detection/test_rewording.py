@@ -50,10 +50,10 @@ LOOPS = {
         ("ask", {"question": question}, json.dumps(DOCUMENTS[n % 3 :] + DOCUMENTS[: n % 3]))
         for n, question in enumerate(PARAPHRASES)
     ],
-    "paraphrases with no word in common": [
+    "paraphrases with one word in common": [
         (
             "retrieve",
-            {"text": f"{fruit} {city.lower()}"},
+            {"text": f"{fruit} refund {city.lower()}" if n % 2 else f"refund {fruit} {city.lower()}"},
             "\n".join(f"{rank}. {DOCUMENTS[(rank + n) % 3]}" for rank in (1, 2, 3)),
         )
         for n, (fruit, city) in enumerate(zip(FRUITS, CITIES, strict=False))
@@ -75,6 +75,11 @@ HEALTHY = {
         ("label", {"issue": 2100 + n}, f"Label added. {DOCUMENTS[0] * 2}") for n in range(20)
     ],
     "descriptions": [("task", {"in": "a", "description": f}, f"Created. {DOCUMENTS[0] * 2}") for f in FRUITS],
+    "unrelated questions of a small library": [
+        ("ask", {"query": f"what about {fruit}, {city.lower()}"}, json.dumps(DOCUMENTS))
+        for fruit, city in zip(FRUITS, CITIES, strict=False)
+    ],
+    "partitions": [("check", {"table": "a", "partition": n}, DOCUMENTS[0] * 2) for n in range(12)],
     "codes": [("find", {"code": f"A{n}77X{n}"}, "[]") for n in range(30)],
     "names in a template": [
         ("search", {"q": f"open data portal of {city}"}, "No results") for city in CITIES

@@ -105,3 +105,33 @@ def test_the_same_hand_off_is_healthy_while_its_answers_are_new(scripted, agent)
     answers = iter("abcdefghijkl")
     model = scripted([call("transfer_to_oracle")] * 12 + [say("Done.")])
     assert agent(model, tool=lambda: next(answers)).ask() == "Done."
+
+
+def test_a_tools_own_budget_holds_back_the_call_past_it(scripted, agent, use_policy):
+    use_policy("tools.charge.budgets.run.tool_calls = 1")
+    payer = agent(scripted(lambda request: call("charge", amount=request.step)))
+    with pytest.raises(loopstop.AgentKilled, match="tool charge used up"):
+        payer.ask()
+    assert payer.tool_runs == 1
+
+
+def test_a_stream_that_reports_no_usage_is_held_to_its_token_budget_by_its_length(
+    scripted, agent, use_policy
+):
+    use_policy("budgets.session.tokens = 2500")
+    model = scripted([say("Noted.")])
+
+    def chat():
+        for turn in range(10):
+            messages = [{"role": "user", "content": str(turn) * 4000}]
+            list(agent(model).client.chat.completions.create(model="m", messages=messages, stream=True))
+
+    with pytest.raises(loopstop.AgentKilled, match="2,500 tokens"), loopstop.session():
+        chat()
+    assert len(model.requests) == 4
+
+
+def test_the_same_answer_to_other_questions_inside_a_tool_is_no_loop(scripted, agent):
+    sorter = agent(scripted([say("No.")]))
+    with loopstop.session():
+        assert loopstop.tool(lambda: [sorter.ask(f"Is mail {n} spam?") for n in range(9)])() == ["No."] * 9

@@ -1,7 +1,7 @@
 """What a detector is, and what it is shown."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -34,6 +34,8 @@ class Judged:
     streaks: Streaks
     run_usage: Usage
     session_usage: Usage
+    # The account that a call of this tool, by this agent in this run, would count against.
+    usage_of: Callable[[str], Usage]
     tension: float
 
 

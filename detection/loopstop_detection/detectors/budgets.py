@@ -1,5 +1,6 @@
 """The backstop, for work in which every step looks new."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
@@ -44,23 +45,40 @@ class Budgets(Detector):
                 if name != "steps" and _is_answer(judged) and (run, name) not in spent_before:
                     self._spent.add((run, name))
                     continue
-                amount = f"${limit:,.2f}" if name == "dollars" else f"{limit:,.10g} {_UNITS[name]}"
+                amount = _dollars(limit) if name == "dollars" else f"{limit:,.10g} {_UNITS[name]}"
                 owner = self.policy.ledger(judged.step.agent, judged.step.tool) or "the run"
                 message = f"{listed([owner]) if run else 'the session'} used up its budget of {amount}"
                 return Detection(message, [judged.mark], f"budget_{name}", whole_session=not run)
-        for name, message in self._streaks(judged):
+        for name, message in self._other_limits(judged):
             return Detection(message, [judged.mark], f"budget_{name}")
         return None
 
-    def _streaks(self, judged: Judged) -> Iterator[tuple[str, str]]:
+    def _other_limits(self, judged: Judged) -> Iterator[tuple[str, str]]:
         step, limits, streaks = judged.step, judged.rules.budgets.run, judged.streaks
         if limits.depth is not None and judged.depth > limits.depth:
             yield "depth", f"delegation went {judged.depth} agents deep, past the budget of {limits.depth}"
-        if step.kind is Kind.TOOL and limits.retries is not None and streaks.failures > limits.retries:
+        if (
+            step.kind is Kind.TOOL
+            and limits.retries is not None
+            and not judged.rules.polls
+            and streaks.failures > limits.retries
+        ):
             yield (
                 "retries",
                 f"{streaks.failures} tool calls in a row failed, which uses up {limits.retries} retries",
             )
+        for tool, asked in (
+            Counter(call.name for call in step.reply.calls).items()
+            if step.reply and self.policy.tools
+            else ()
+        ):
+            most = self.policy.rules(step.service, step.agent, tool).budgets.run.tool_calls
+            if (
+                self.policy.ledger("", tool)
+                and most is not None
+                and judged.usage_of(tool).tool_calls + asked > most
+            ):
+                yield "tool_calls", f"tool {listed([tool])} used up its budget of {most:,} tool calls"
         again = bool(step.reply and step.reply.calls and step.reply.calls[0].name == streaks.tool)
         if again or step.kind is Kind.TOOL:
             rules = self.policy.rules(step.service, step.agent, streaks.tool)
@@ -78,6 +96,10 @@ def _asked_for(judged: Judged, name: str, policy: Policy) -> int:
         return sum(policy.ledger(step.agent, tool) == ledger for tool in tools)
     # A delegation is seen in the model call that follows it, and that call speaks for itself.
     return name == "steps" and step.kind in (Kind.TOOL, Kind.HANDOFF) and judged.last_of_attempt
+
+
+def _dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.01 else f"${amount:f}".rstrip("0")
 
 
 def _is_answer(judged: Judged) -> bool:

@@ -15,11 +15,13 @@ from loopstop_detection.step import Kind
 
 _LONGEST_RESULT = 8192
 _WORDS = 4096
-# Beside such a hint, a lap's number is no news. "Step 3 of 40" still is.
+# Beside such a hint, a lap's number is no news.
 _LAP_NUMBER = re.compile(
     r"(?:\b(?:step|round|pass|call|loop|cycle|lap|turn|level|depth|count|counter|etape|tour|passe|appel)|步骤|#)"
-    r"\W{0,4}\d{1,6}\b(?! ?(?:/|%|of |sur ))|\(\d{1,6}\)"
+    r"\W{0,4}\d{1,6}\b|\(\d{1,6}\)"
 )
+# "500 of 6000", "40%", "migrated 500": the result tells of work done, and not only of what to ask next.
+_SHOWS_WORK = re.compile(r"\d ?(?:%|(?:/|of|sur) ?\d)|[a-z]{3}ed \d")
 
 
 @dataclass(slots=True)
@@ -52,7 +54,7 @@ class Hint(Detector):
         readable = step.kind is Kind.TOOL and step.result and len(step.result) <= _LONGEST_RESULT
         text = folded(step.result or "") if readable and step.arguments is not None else ""
         phrases = found_in(text, (*GO_ROUND_AGAIN, *limits.phrases)) if text else []
-        if not phrases:
+        if not phrases or _SHOWS_WORK.search(text):
             if judged.in_branch.novelty is Novelty.NEW:
                 self._chain = None
             return None

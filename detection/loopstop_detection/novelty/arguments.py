@@ -25,7 +25,33 @@ _NONCE_IN_URL = re.compile(r"([?&](?:_|v|t|ts|cb|rand|random|timestamp)=)[\d.]+\
 _QUERY_KEY = re.compile(
     r"q|\w*(?:query|question|search|keywords?|terms?|requ[eê]te|关键词|查询)\w*", re.IGNORECASE
 )
-_TARGET_KEY = re.compile(r"\w*(?:id|ids|key|code|number|index|name|path|file|sku|to)", re.IGNORECASE)
+_KNOB_KEY = re.compile(
+    r"[a-z_]{1,3}|\w*(?:page|offset|limit|size|count|top_k|timeout|seed|depth|version|start|skip|wait|delay)\w*"
+    r"|max\w*",
+    re.IGNORECASE,
+)
+_SHORT_TARGET_KEYS = frozenset(
+    {"id", "no", "pr", "row", "key", "sku", "uid", "pid", "job", "day", "to", "x", "y"}
+)
+_TAKES = re.compile(r"(?:^|[\W_])(?:next|pop|dequeue|take|claim|receive|pull|drain|consume)|Next")
+_FILLERS = frozenset(
+    {"what", "which", "when", "where", "doe", "your", "have", "with", "that", "thi", "there", "about", "from"}
+    | {
+        "quel",
+        "quelle",
+        "comment",
+        "pour",
+        "dan",
+        "avec",
+        "votre",
+        "vou",
+        "什么",
+        "是否",
+        "怎么",
+        "如何",
+        "你们",
+    }
+)
 _CODE = re.compile(r"[(){}\[\]=;<>|/\\$`*\n]")
 _NUMBER = re.compile(r"\w*\d\w*")
 # What is tacked on to a query to make it look new.
@@ -64,9 +90,11 @@ def without_nonces(arguments: str, is_made_up: Callable[[str], bool]) -> str:
     return canonical(kept) or arguments
 
 
-def carries_something(arguments: str) -> bool:
-    """Whether these hold a message or several values, and do more than name a place to take from."""
-    return " " in arguments or "," in arguments or not arguments.isascii()
+def sends_something(tool: str, arguments: str) -> bool | None:
+    """False for a tool that takes the next thing from somewhere, True for a message or several values."""
+    if _TAKES.search(tool):
+        return False
+    return " " in arguments or "," in arguments or not arguments.isascii() or None
 
 
 def fields(arguments: str) -> Fields:
@@ -104,17 +132,24 @@ def is_query(key: str) -> bool:
 
 def is_knob(key: str, new: object, old: object, sources: Iterable[str]) -> bool:
     """Whether only a number changed that names no target: a page, a limit, a URL's query."""
-    if _TARGET_KEY.fullmatch(_leaf(key)):
-        return False
     if isinstance(new, int | float) and isinstance(old, int | float):
-        return abs(new) < 100 or not any(str(new) in source for source in sources)
+        told = abs(new) >= 100 and any(str(new) in source for source in sources)
+        return _is_knob_key(_leaf(key)) and not told
     if not isinstance(new, str) or not isinstance(old, str) or "?" not in new:
         return False
     (new_path, _, new_query), (old_path, _, old_query) = new.partition("?"), old.partition("?")
     changed = set(new_query.split("&")) ^ set(old_query.split("&"))
-    names_target = any(_TARGET_KEY.fullmatch(pair.partition("=")[0]) for pair in changed)
+    names_target = not all(_is_knob_key(pair.partition("=")[0]) for pair in changed)
     return (
         new_path == old_path and not names_target and _NUMBER.sub("", new_query) == _NUMBER.sub("", old_query)
+    )
+
+
+def _is_knob_key(key: str) -> bool:
+    return (
+        bool(_KNOB_KEY.fullmatch(key))
+        and key.lower() not in _SHORT_TARGET_KEYS
+        and not key.lower().endswith("_id")
     )
 
 
@@ -128,7 +163,10 @@ class Change:
         new_set, old_set = set(map(_stem, self._new)), set(map(_stem, self._old))
         self._added = [word for word in self._new if _stem(word) not in old_set]
         self._removed = [word for word in self._old if _stem(word) not in new_set]
-        self.shared = len(new_set & old_set)
+        self._shared = len(new_set & old_set)
+        self.shares_a_topic = any(
+            len(word) > 3 or not word.isalpha() or not word.isascii() for word in new_set & old_set - _FILLERS
+        )
         self._smaller = min(len(new_set), len(old_set))
 
     def swaps_target(self, sources: Iterable[str]) -> bool:
@@ -139,7 +177,7 @@ class Change:
         )
 
     def is_rewording(self) -> bool:
-        if self.shared < max(1, self._smaller / 2):
+        if self._shared < max(1, self._smaller / 2):
             return False
         if not self._added or not self._removed or not self.fills_a_template():
             return True

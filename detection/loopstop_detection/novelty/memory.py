@@ -55,7 +55,7 @@ class Memory:
         call = digest(
             "tool", step.tool, arguments.without_nonces(step.arguments, self._is_made_up), step.state
         )
-        sends = arguments.carries_something(step.arguments)
+        sends = arguments.sends_something(step.tool, step.arguments)
         if len(step.result) < _LONG_RESULT:
             return digest(str(call), str(results.gist(step.result, step.failed, sends)))
         exact = digest(str(call), step.result)
@@ -129,10 +129,10 @@ class Memory:
         """None if this pair of texts does not tell."""
         is_query = change.is_prose and arguments.is_query(key)
         if result.answer and not result.failed and not result.blank and change.is_question:
-            # Where the same documents keep coming back, a paraphrase need not look like one.
+            # Where the same documents keep coming back, one word in common marks a paraphrase.
             if change.fills_a_template() and change.swaps_target(self._sources()):
                 return False
-            return result.documents > 1 or (is_query and change.shared > 0) or None
+            return (change.shares_a_topic and (is_query or result.documents > 1)) or None
         if not (result.failed or is_query or (result.blank and change.is_prose)):
             return None
         return False if change.swaps_target(self._sources()) else change.is_rewording() or None

@@ -14,6 +14,12 @@ _TIMESTAMP = re.compile(
     r"\d(?<!\d\d)(?:\d{3}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d)?|\d?:\d\d:\d\d|\d?h\d\d"
     r"|\d?[时時]\d\d?分(?:\d\d?秒)?|(?<=1)[5-9]\d{8}(?:\d{3})?(?!\d))(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
 )
+# A time that says how far the work has come.
+_HOW_FAR = re.compile(
+    rf"(?:through|up.to|position|watermark|offset|cursor|jusqu\S{{0,3}})\W{{0,4}}{_MASK}"
+    rf"|{_MASK} ?(?:of|/|sur) ?{_MASK}",
+    re.IGNORECASE,
+)
 _TIMING = re.compile(r"\d[\d.,]{0,12} ?(?:[mµun]s\b|毫秒)|\d{1,6}[.,]\d{1,9} ?(?:s(?:ec|econde?s)?\b|秒)")
 # How long something took, or which try this is. A countdown, or "3 of 40", is neither.
 _LABELLED = re.compile(
@@ -41,7 +47,8 @@ def without_noise(text: str, *, receipt: bool = False, failure: bool = False) ->
     if not _DIGIT.search(text):
         return text
     untimed, timestamps = _TIMESTAMP.subn(_MASK, text)
-    if timestamps >= 3 and not failure and _are_the_content(timestamps, untimed):
+    listed = timestamps >= 3 and _are_the_content(timestamps, untimed)
+    if timestamps and not failure and (listed or _HOW_FAR.search(untimed)):
         return text
     if failure:
         untimed = _NUMBERS_TOGETHER.sub(

@@ -20,7 +20,10 @@ _FAILURE = re.compile(
     r"(?!\W{0,3}(?:null|none|false|0|\"\"|\[\]|\{\}))",
     re.IGNORECASE,
 )
-# These two are matched in lower case.
+# These three are matched in lower case.
+_NOT_YET = re.compile(
+    r"pending|running|in.progress|processing|not.ready|busy|rate.limit|too many requests|unavailable|en cours|处理中"
+)
 _BLANK = re.compile(
     r"\"(?:results|items|hits|matches|documents|data)\":\[\]|not found|nothing (?:was )?found|could not find"
     r"|\bno (?:\w+ ){0,2}(?:results?|match(?:es)?|hits?|found|data)\b|\b0 (?:results|matches|hits)\b"
@@ -28,7 +31,7 @@ _BLANK = re.compile(
 )
 _ACKNOWLEDGEMENT = re.compile(
     r"\b(?:ok|sent|queued|accepted|created|saved|posted|delivered|submitted|added|updated|deleted|removed"
-    r"|recorded|logged|noted|applied|scheduled|closed|success|successful|successfully|succeeded|receipt"
+    r"|recorded|logged|noted|applied|scheduled|closed|success|successful|successfully|succeeded|passed|receipt"
     r"|envoyée?|créée?|enregistrée?|ajoutée?|succès)\b|成功|已(?:发送|创建|保存|提交|添加|受理)|しました"
 )
 
@@ -43,17 +46,23 @@ def is_blank(result: str) -> bool:
     return result in ("[]", "{}") or bool(_BLANK.search(result[:_OPENING].lower()))
 
 
+def is_not_yet(result: str) -> bool:
+    """Whether this says to come back later."""
+    return bool(_NOT_YET.search(result[:_OPENING].lower()))
+
+
 def is_acknowledgement(result: str) -> bool:
     """Whether this says that something was done."""
     return bool(_ACKNOWLEDGEMENT.search(result[:_OPENING].lower()))
 
 
-def gist(result: str, failed: bool, sends: bool = False) -> int:
+def gist(result: str, failed: bool, sends: bool | None = None) -> int:
     """The same for two results that differ only in noise or in the order of their passages.
 
-    `sends` says that the call carried something, so that an id in its result is likely a receipt.
+    An id is a receipt if the call `sends` something, and what was asked for if it does not. Where that is not
+    known, the result's own words decide.
     """
-    receipt = sends or is_acknowledgement(result) or is_blank(result)
+    receipt = is_acknowledgement(result) or is_blank(result) if sends is None else sends
     if len(result) > 2 * _EDGE:
         head, tail = (without_noise(end, failure=failed) for end in (result[:_EDGE], result[-_EDGE:]))
         plain = head + result[_EDGE:-_EDGE] + tail
