@@ -22,7 +22,8 @@ _FAILURE = re.compile(
 )
 # These three are matched in lower case.
 _NOT_YET = re.compile(
-    r"pending|running|in.progress|processing|not.ready|busy|rate.limit|too many requests|unavailable|en cours|处理中"
+    r"pending|running|in.progress|processing|not.ready|busy|rate.limit|too many requests"
+    r"|unavailable|en cours|处理中"
 )
 _BLANK = re.compile(
     r"\"(?:results|items|hits|matches|documents|data)\":\[\]|not found|nothing (?:was )?found|could not find"
