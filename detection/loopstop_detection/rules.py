@@ -123,7 +123,7 @@ class SessionBudgets(Section):
 class RunBudgets(SessionBudgets):
     steps: Count = 2000
     tool_calls: Count = 5000
-    seconds: Amount = 86_400
+    seconds: Amount = 604_800
     tokens: Count = 200_000_000
     dollars: Amount = 200
     same_tool: Count = 1500

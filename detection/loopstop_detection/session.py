@@ -52,7 +52,12 @@ class Session:
 
     def _tool_step(self, step: Step) -> list[Finding]:
         branch = self._branches.of_tool(step)
-        self._enter(branch, step.stamp.run if step.stamp else branch.run or self.run or step.span_id)
+        run = branch.run or self.run or step.span_id
+        if step.stamp:
+            run = step.stamp.run
+        elif not branch.attempt and self._resumes_elsewhere(step):
+            run = step.span_id
+        self._enter(branch, run)
         branch.note_tool(step)
         return self._judge(step, branch)
 
@@ -93,9 +98,14 @@ class Session:
                     return step.span_id
                 return (aside and branch.run) or self.run or step.span_id
             # With no messages to go by, a new trace is the only sign of a new prompt.
-            if not step.turn and not branch.run and step.trace_id != self._trace_id:
+            opens_trace = not branch.run and step.trace_id != self._trace_id
+            if not step.turn and (opens_trace or self._resumes_elsewhere(step)):
                 return step.span_id
         return branch.run or self.run or step.span_id
+
+    def _resumes_elsewhere(self, step: Step) -> bool:
+        """Whether this step is in another trace after a pause, as a scheduled run's first step is."""
+        return step.trace_id != self._trace_id and step.start_ns - self._end_ns >= self._prompts.pause_ns
 
     def _enter(self, branch: Branch, run: str, delegated: bool = False) -> None:
         if run not in self._runs:

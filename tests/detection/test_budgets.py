@@ -126,3 +126,16 @@ def test_a_tool_or_an_agent_with_a_budget_of_its_own_counts_only_its_own_steps()
 
 def test_an_hour_of_patient_failures_is_within_the_default_budget_of_retries():
     assert found(played([("ping", {}, "Error: down")] * 350, seconds=10)) == []
+
+
+def test_one_budget_does_not_hide_the_next():
+    made = played(work(9), policy("[budgets.run]\nsteps = 2\ntokens = 600"), tokens=100)
+    assert found(made) == [("budget_steps", 2), ("budget_tokens", 5)]
+
+
+def test_a_chat_with_no_content_and_a_schedule_with_no_model_are_many_runs():
+    chat, schedule = Agent(plain=True), Agent()
+    for _ in range(30):
+        chat.wait(86_400).span("chat", {"gen_ai.operation.name": "chat"}, 1)
+        schedule.wait(86_400).new_trace().tool("check_inbox", {}, "empty")
+    assert [(made.verdict, made.runs) for made in map(report, (chat, schedule))] == [("ok", 30)] * 2

@@ -5,10 +5,14 @@ from collections.abc import Iterator
 
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
 from loopstop_detection.policy import Policy
+from loopstop_detection.recent import Recent
 from loopstop_detection.rules import Response, Rules
 from loopstop_detection.step import Kind, handoff_target
 
 _UNITS = {"steps": "model calls", "tool_calls": "tool calls", "seconds": "seconds", "tokens": "tokens"}
+
+# A budget's name, the sentence about it, and whether it is the whole session's.
+_Passed = tuple[str, str, bool]
 
 
 class Budgets(Detector):
@@ -24,6 +28,7 @@ class Budgets(Detector):
         super().__init__(policy)
         # The run, or "" for the session, that the last step took past a limit with its answer.
         self._spent: set[tuple[str, str]] = set()
+        self._told: Recent[tuple[str, str], None] = Recent(64)
 
     @classmethod
     def is_used_by(cls, policy: Policy) -> bool:
@@ -33,12 +38,21 @@ class Budgets(Detector):
         return rules.budgets.action
 
     def observe(self, judged: Judged) -> Detection | None:
+        passed = [*self._totals(judged), *self._tools_totals(judged), *self._streaks(judged)]
+        if not passed:
+            return None
+        # Where nothing stops the run, the first budget to go must not hide those that follow.
+        name, message, whole_session = next(
+            (p for p in passed if (judged.run, p[0]) not in self._told), passed[0]
+        )
+        self._told[judged.run, name] = None
+        return Detection(message, [judged.mark], f"budget_{name}", whole_session=whole_session)
+
+    def _totals(self, judged: Judged) -> Iterator[_Passed]:
         budgets = judged.rules.budgets
         spent_before, self._spent = self._spent, set()
-        for run, usage, limits in (
-            ("", judged.session_usage, budgets.session),
-            (judged.run, judged.run_usage, budgets.run),
-        ):
+        accounts = (("", judged.session_usage, budgets.session), (judged.run, judged.run_usage, budgets.run))
+        for run, usage, limits in accounts:
             for name, used, limit in usage.against(limits):
                 if used + _asked_for(judged, name, self.policy) <= limit:
                     continue
@@ -47,44 +61,48 @@ class Budgets(Detector):
                     continue
                 amount = _dollars(limit) if name == "dollars" else f"{limit:,.10g} {_UNITS[name]}"
                 owner = self.policy.ledger(judged.step.agent, judged.step.tool) or "the run"
-                message = f"{listed([owner]) if run else 'the session'} used up its budget of {amount}"
-                return Detection(message, [judged.mark], f"budget_{name}", whole_session=not run)
-        for name, message in self._other_limits(judged):
-            return Detection(message, [judged.mark], f"budget_{name}")
-        return None
+                yield (
+                    name,
+                    f"{listed([owner]) if run else 'the session'} used up its budget of {amount}",
+                    not run,
+                )
 
-    def _other_limits(self, judged: Judged) -> Iterator[tuple[str, str]]:
+    def _tools_totals(self, judged: Judged) -> Iterator[_Passed]:
+        """The calls that a reply asks for, against the accounts of tools that have their own."""
+        step = judged.step
+        if not step.reply or not self.policy.tools:
+            return
+        own = Counter(call.name for call in step.reply.calls if self.policy.ledger("", call.name))
+        for tool, asked in own.items():
+            limit = self.policy.rules(step.service, step.agent, tool).budgets.run.tool_calls
+            if limit is not None and judged.usage_of(tool).tool_calls + asked > limit:
+                yield "tool_calls", f"tool {listed([tool])} used up its budget of {limit:,} tool calls", False
+
+    def _streaks(self, judged: Judged) -> Iterator[_Passed]:
         step, limits, streaks = judged.step, judged.rules.budgets.run, judged.streaks
         if limits.depth is not None and judged.depth > limits.depth:
-            yield "depth", f"delegation went {judged.depth} agents deep, past the budget of {limits.depth}"
-        if (
-            step.kind is Kind.TOOL
-            and limits.retries is not None
-            and not judged.rules.polls
-            and streaks.failures > limits.retries
-        ):
+            yield (
+                "depth",
+                f"delegation went {judged.depth} agents deep, past the budget of {limits.depth}",
+                False,
+            )
+        retries = limits.retries if step.kind is Kind.TOOL and not judged.rules.polls else None
+        if retries is not None and streaks.failures > retries:
             yield (
                 "retries",
-                f"{streaks.failures} tool calls in a row failed, which uses up {limits.retries} retries",
+                f"{streaks.failures} tool calls in a row failed, which uses up {retries} retries",
+                False,
             )
-        for tool, asked in (
-            Counter(call.name for call in step.reply.calls).items()
-            if step.reply and self.policy.tools
-            else ()
-        ):
-            most = self.policy.rules(step.service, step.agent, tool).budgets.run.tool_calls
-            if (
-                self.policy.ledger("", tool)
-                and most is not None
-                and judged.usage_of(tool).tool_calls + asked > most
-            ):
-                yield "tool_calls", f"tool {listed([tool])} used up its budget of {most:,} tool calls"
         again = bool(step.reply and step.reply.calls and step.reply.calls[0].name == streaks.tool)
         if again or step.kind is Kind.TOOL:
             rules = self.policy.rules(step.service, step.agent, streaks.tool)
-            limit = None if rules.polls else rules.budgets.run.same_tool
-            if limit is not None and streaks.uses + again > limit:
-                yield "same_tool", f"{listed([streaks.tool])} used up its budget of {limit:,} uses in a row"
+            uses = None if rules.polls else rules.budgets.run.same_tool
+            if uses is not None and streaks.uses + again > uses:
+                yield (
+                    "same_tool",
+                    f"{listed([streaks.tool])} used up its budget of {uses:,} uses in a row",
+                    False,
+                )
 
 
 def _asked_for(judged: Judged, name: str, policy: Policy) -> int:
