@@ -54,6 +54,8 @@ def serve(settings: ServerSettings, on_ready: Callable[[Listening], None]) -> No
             "set LOOPSTOP_TOKEN to a secret, or listen on 127.0.0.1"
         )
     asyncio.run(_serve(settings, on_ready))
+    # All is stored and closed. An impatient second Ctrl-C has only the interpreter's exit left to spoil.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]) -> None:

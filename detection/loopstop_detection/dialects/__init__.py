@@ -6,13 +6,20 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from loopstop_detection import stamps
-from loopstop_detection.dialects import genai, openinference
+from loopstop_detection.dialects import genai, langchain, openinference
 from loopstop_detection.dialects.attributes import count, name
 from loopstop_detection.findings import Finding, Stop
 from loopstop_detection.span import Span
 from loopstop_detection.step import Step
 
 DIALECTS: tuple[Callable[[Span, Step], bool], ...] = (genai.read, openinference.read)
+
+_SESSION_KEYS = (
+    stamps.SESSION,
+    "session.id",
+    "traceloop.association.properties.session_id",
+    "traceloop.association.properties.thread_id",
+)
 
 
 def read_step(span: Span) -> Step:
@@ -28,7 +35,7 @@ def read_step(span: Span) -> Step:
         process=name(resource, "service.instance.id", "process.pid", "host.name"),
         instrumentor=span.scope,
         # Identity is read from every span: often only a root or an HTTP span carries it.
-        session=name(attributes, stamps.SESSION, "session.id"),
+        session=name(attributes, *_SESSION_KEYS),
         user=name(attributes, stamps.USER, "enduser.id"),
         agent=name(attributes, stamps.AGENT, "agent.name"),
         state=name(attributes, stamps.STATE),
@@ -40,6 +47,8 @@ def read_step(span: Span) -> Step:
         for read in DIALECTS:
             if read(span, step):
                 break
+        if step.tool:
+            langchain.unwrap(step)
     return step
 
 

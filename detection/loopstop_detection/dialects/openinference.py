@@ -8,6 +8,8 @@ from loopstop_detection.span import Span
 from loopstop_detection.step import Kind, Step
 from loopstop_detection.text import canonical
 
+_AGENTS_SDK_HANDOFF = "handoff to "
+
 
 def read(span: Span, step: Step) -> bool:
     attributes = span.attributes
@@ -26,6 +28,9 @@ def read(span: Span, step: Step) -> bool:
                 step.turn = Turn.of([_message(record) for record in sent])
             if said := numbered(attributes, "llm.output_messages"):
                 step.reply = first_reply([_message(record) for record in said])
+        case "TOOL" if span.name.startswith(_AGENTS_SDK_HANDOFF) and "tool.name" not in attributes:
+            # Named as the call that asked for it, which is where its arguments are.
+            step.call_tool(f"transfer_to_{span.name.removeprefix(_AGENTS_SDK_HANDOFF)}")
         case "TOOL":
             step.call_tool(name(attributes, "tool.name") or span.name)
             step.call_id = name(attributes, "tool.id", "tool_call.id")
@@ -49,7 +54,8 @@ def _message(record: dict[str, Any]) -> Message:
         ToolCall(
             name(call, "tool_call.id"),
             name(call, "tool_call.function.name"),
-            call.get("tool_call.function.arguments"),
+            # Empty arguments are left out. Hidden ones are replaced by a placeholder.
+            call.get("tool_call.function.arguments", "{}"),
         )
         for call in numbered(record, "message.tool_calls")
     ]
