@@ -47,11 +47,20 @@ def test_an_operator_stops_a_healthy_agent_and_no_new_one_starts_until_the_relea
 
 
 def paced_by_the_server(server, reply, enough):
-    """A script that, from its `enough`th request on, waits until both agents hold the server's order."""
+    """A script that is slower than the server, as a real model is, so that counts do not hang on timing.
+
+    It answers once the calls before are stored and, from its `enough`th request on, once both agents hold an
+    order.
+    """
     requests = []
+
+    def stored_calls():
+        own = [one["session_id"] for one in server.get("/sessions") if requests[0].model in one["services"]]
+        return server.report(own[0])["llm_calls"] if own else 0
 
     def script(request):
         requests.append(request)
+        eventually(lambda: stored_calls() == len(requests) - 1)
         if len(requests) >= enough:
             (order,) = eventually(lambda: server.get("/kills"))
             eventually(lambda: len(server.acknowledged(order["id"], "received")) == 2)
@@ -122,5 +131,5 @@ def test_processes_that_share_only_a_session_id_are_stopped_too(server, scripted
         speaker.stdin.write(message)
         speaker.stdin.flush()
         message, turns = speaker.stdout.readline(), turns + 1
-    assert speaker.wait(60) == 3
+    assert speaker.wait(60) == 3, speaker.stderr.read()
     assert len(model.requests) <= 9
