@@ -31,6 +31,16 @@ def run(
         str | None,
         typer.Option(help="The server, or 'off'. [default: LOOPSTOP_URL, or the local one if it runs]"),
     ] = None,
+    privacy: Annotated[
+        str | None,
+        typer.Option(
+            metavar="mask|hash|off",
+            help="Export content with secrets masked, only hashes, or all of it. [default: mask]",
+        ),
+    ] = None,
+    mask: Annotated[
+        list[str] | None, typer.Option(metavar="REGEX", help="One more secret to mask. May be repeated.")
+    ] = None,
 ) -> None:
     """Run an unchanged Python agent, traced, and stop it if it loops.
 
@@ -42,11 +52,13 @@ def run(
 
     # A mistake is cheaper to hear of now than from inside the agent.
     try:
-        settings = read_settings(url=url, policy=policy, record=record)
+        settings = read_settings(url=url, policy=policy, record=record, privacy=privacy, mask=mask or ())
         if settings.record:
             recording.prepare(settings.record)
     except ValueError as error:
         raise Failure(str(error)) from None
+    if any(pattern.splitlines() != [pattern] for pattern in mask or ()):
+        raise Failure(r"a mask pattern must be one line: write \n for a line break")
     if flag := _isolating_flag(command):
         complain(f"Python's {flag} keeps Loopstop out, so this is NOT traced unless it calls loopstop.init()")
 
@@ -56,6 +68,8 @@ def run(
         "LOOPSTOP_OBSERVE": "1" if observe else None,
         "LOOPSTOP_RECORD": str(settings.record) if settings.record else None,
         "LOOPSTOP_URL": url,
+        "LOOPSTOP_PRIVACY": privacy,
+        "LOOPSTOP_MASK": "\n".join(pattern.pattern for pattern in settings.privacy.patterns),
         "OTEL_SERVICE_NAME": service,
     }
     environment = {**os.environ, **{name: value for name, value in passed_on.items() if value}}

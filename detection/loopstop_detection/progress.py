@@ -6,7 +6,7 @@ from enum import Enum, auto
 from loopstop_detection.findings import Mark
 from loopstop_detection.messages import History
 from loopstop_detection.novelty.memory import Memory
-from loopstop_detection.novelty.results import gist, is_not_yet
+from loopstop_detection.novelty.results import gist
 from loopstop_detection.pacing import Laps, WaitingClock
 from loopstop_detection.recent import Recent
 from loopstop_detection.rules import Rules
@@ -98,10 +98,15 @@ class BranchProgress:
             return Novelty.NEW if new else Novelty.UNDECIDED, None
         if step.arguments is None or step.result is None:
             return Novelty.NEW, None
-        signature = self._memory.signature(step)
+        if step.seal and not step.seal.signature:
+            return Novelty.NEW, None
+        step.signature = signature = (
+            digest(step.seal.signature) if step.seal else self._memory.signature(step)
+        )
         if signature in self._seen:
             return Novelty.REPEATED, signature
-        return Novelty.REWORDED if self._memory.is_rewording(step) else Novelty.NEW, signature
+        step.reworded = step.seal.reworded if step.seal else self._memory.is_rewording(step)
+        return Novelty.REWORDED if step.reworded else Novelty.NEW, signature
 
     def _classify_reply(self, step: Step) -> tuple[Novelty, int | None]:
         turn, earlier = step.turn, self._history
@@ -125,7 +130,7 @@ class BranchProgress:
         self._seen[signature] = (clock_ns, step.end_ns, attempt)
         if before and signature in stall.laps and _together(step, attempt, before[2], before[1]):
             return
-        put_off = standing.novelty is not Novelty.NEW and (step.failed or is_not_yet(step.result or ""))
+        put_off = standing.novelty is not Novelty.NEW and (step.failed or step.not_yet)
         if step.kind is Kind.TOOL:
             if stall.running and signature == self._last_call:
                 stall.running.add(mark, clock_ns, rules, put_off)
@@ -189,7 +194,9 @@ def handoff_signature(step: Step) -> int | None:
     if step.arguments is None:
         return None
     # In a plain loop the result may be the other agent's answer. In a framework it is bookkeeping.
-    answer = str(gist(step.result, step.failed)) if step.stamp and step.result else ""
+    answer = step.result if step.stamp and step.result else ""
+    if answer and not step.seal:
+        answer = str(gist(answer, step.failed))
     return digest(step.kind, step.actor, step.target, step.arguments, answer)
 
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
+from loopstop_detection.findings import Finding
 from loopstop_detection.identity import SessionIndex
 from loopstop_detection.ordering import ReorderBuffer, position
 from loopstop_detection.policy import Policy
@@ -16,6 +17,10 @@ from loopstop_detection.text import printable
 _TURN_CONTENT_ON = (
     "To turn content on, set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY for "
     "OpenTelemetry's instrumentors, or unset OPENINFERENCE_HIDE_* for OpenInference."
+)
+_HASHED = (
+    "Content was hashed, so hints, courtesies and long lists could not be read here. The agent's own "
+    "findings are included."
 )
 
 
@@ -39,6 +44,9 @@ def report(session_id: str, steps: Iterable[Step], policy: Policy) -> Report:
     for step in ordered:
         buffer.add(step, now=0)
     findings = each_once([finding for item in buffer.take(math.inf) for finding in session.observe(item)])
+    hashed = any(step.seal and step.seal.hashed for step in ordered)
+    if any(step.seal for step in ordered):
+        findings = _with_agents_own(findings, ordered, None if hashed else policy)
     usage = session.judge.usage
     dollars = usage.spend.total()
     priced = usage.input_tokens is not None and not usage.spend.unpriced and not usage.estimated_tokens
@@ -60,8 +68,15 @@ def report(session_id: str, steps: Iterable[Step], policy: Policy) -> Report:
         ended_at=datetime.fromtimestamp(ordered[-1].end_ns / 1e9, UTC),
         live_findings=each_once([step.finding for step in ordered if step.finding]),
         stops=[step.stop for step in ordered if step.stop],
-        notes=list(_notes(session)),
+        notes=[*([_HASHED] if hashed else []), *_notes(session)],
     )
+
+
+def _with_agents_own(findings: list[Finding], steps: list[Step], under: Policy | None) -> list[Finding]:
+    """Only the agent could read what it sealed. Where the rest is readable, another policy overrules it."""
+    own = [step.finding for step in steps if step.finding]
+    every = each_once(findings + [one for one in own if under is None or one.policy == under.hash])
+    return sorted(every, key=lambda finding: (finding.after_llm_calls, finding.after_tool_calls))
 
 
 def _distinct(steps: Iterable[Step]) -> list[Step]:

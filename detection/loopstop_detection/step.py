@@ -6,7 +6,8 @@ from enum import StrEnum
 
 from loopstop_detection.findings import Finding, Stop
 from loopstop_detection.messages import Message, Turn
-from loopstop_detection.novelty.results import is_failure
+from loopstop_detection.novelty.results import is_failure, is_not_yet
+from loopstop_detection.seals import Seal
 from loopstop_detection.stamps import Stamp
 from loopstop_detection.text import is_placeholder
 
@@ -51,6 +52,7 @@ class Step:
     user: str = ""
     agent: str = ""
     stamp: Stamp | None = None
+    seal: Seal | None = None
 
     model: str = ""
     provider: str = ""
@@ -71,6 +73,9 @@ class Step:
     state: str = ""
     # A delegation's target is this many agents below the first.
     depth: int = 0
+    # What the engine made of a tool call, for a seal. It writes these, and never reads them.
+    signature: int | None = None
+    reworded: bool = False
 
     finding: Finding | None = None
     stop: Stop | None = None
@@ -87,7 +92,18 @@ class Step:
 
     @property
     def failed(self) -> bool:
-        return self.error or bool(self.result and is_failure(self.result))
+        return self.error or (self.seal.failed if self.seal else is_failure(self.result or ""))
+
+    @property
+    def not_yet(self) -> bool:
+        return self.seal.not_yet if self.seal else is_not_yet(self.result or "")
+
+    @property
+    def characters(self) -> tuple[int, int] | None:
+        """The lengths of a model's request and reply, if both were captured."""
+        if self.seal:
+            return self.seal.characters
+        return (self.turn.characters, len(self.reply.identity())) if self.turn and self.reply else None
 
     def count_cached(self, read: int | None, written: int | None) -> None:
         self.cache_read_tokens, self.cache_write_tokens = read or 0, written or 0

@@ -42,11 +42,9 @@ class Usage:
             self.input_tokens = (self.input_tokens or 0) + step.input_tokens
         if step.output_tokens is not None:
             self.output_tokens = (self.output_tokens or 0) + step.output_tokens
-        if step.stamp and step.turn and step.reply and step.input_tokens is None:
+        if step.stamp and step.input_tokens is None and (characters := step.characters):
             # A stream reports no usage unless its caller asks, and must not slip past its budgets for that.
-            sent, said = (
-                size // _CHARACTERS_PER_TOKEN for size in (step.turn.characters, len(step.reply.identity()))
-            )
+            sent, said = (size // _CHARACTERS_PER_TOKEN for size in characters)
             self.estimated_tokens += sent + said
             step = replace(step, input_tokens=sent, output_tokens=said)
         self.spend.add(step)

@@ -11,6 +11,7 @@ from loopstop_detection.phrases import COURTESIES, found_in
 from loopstop_detection.policy import Policy
 from loopstop_detection.progress import Novelty
 from loopstop_detection.recent import Recent
+from loopstop_detection.seals import MASK
 from loopstop_detection.step import Kind
 
 _LONGEST = 160
@@ -74,7 +75,7 @@ class Courtesies(Detector):
         if step.kind is Kind.HANDOFF and self._reply:
             said.append(self._reply)
         text = folded(" ".join(dict.fromkeys(said)))
-        if len(text) > _LONGEST or "?" in text or any(character.isdigit() for character in text):
+        if len(text) > _LONGEST or "?" in text or MASK in text or any(map(str.isdigit, text)):
             return False
         phrases = found_in(text, COURTESIES)
         for phrase in phrases:

@@ -11,6 +11,7 @@ from loopstop_detection.pacing import Laps
 from loopstop_detection.phrases import GO_ROUND_AGAIN, found_in
 from loopstop_detection.policy import Policy
 from loopstop_detection.progress import Novelty
+from loopstop_detection.seals import MASK
 from loopstop_detection.step import Kind
 
 _LONGEST_RESULT = 8192
@@ -51,6 +52,10 @@ class Hint(Detector):
 
     def observe(self, judged: Judged) -> Detection | None:
         step, limits = judged.step, judged.rules.detectors.hint
+        if step.seal and any(MASK in (text or "") for text in (step.arguments, step.result)):
+            # What a mask hides may be the news. The agent, which saw it, judges these.
+            self._chain = None
+            return None
         readable = step.kind is Kind.TOOL and step.result and len(step.result) <= _LONGEST_RESULT
         text = folded(step.result or "") if readable and step.arguments is not None else ""
         phrases = found_in(text, (*GO_ROUND_AGAIN, *limits.phrases)) if text else []

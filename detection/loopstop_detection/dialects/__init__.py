@@ -9,6 +9,7 @@ from loopstop_detection import stamps
 from loopstop_detection.dialects import genai, langchain, openinference
 from loopstop_detection.dialects.attributes import count, name
 from loopstop_detection.findings import Finding, Stop
+from loopstop_detection.seals import read_seal
 from loopstop_detection.span import Span
 from loopstop_detection.step import Step
 
@@ -67,6 +68,7 @@ def _read_stamps(span: Span, step: Step) -> None:
         depth=count(attributes, stamps.DEPTH) or 0,
         observing=span.resource.get(stamps.MODE) == "observe",
     )
+    step.seal = read_seal(attributes)
     # A record that cannot be read is still a span, and still holds its place in the sequence.
     with suppress(ValidationError):
         if finding := name(attributes, stamps.FINDING):

@@ -3,9 +3,10 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, overload
 
 from loopstop._internal import lifecycle
 from loopstop._internal.errors import AgentKilled, kill_within, shielded
@@ -26,6 +27,9 @@ def init(
     observe: bool | None = None,
     record: str | os.PathLike[str] | None = None,
     fail_closed: bool | None = None,
+    privacy: Literal["mask", "hash", "off"] | None = None,
+    mask: Iterable[str | re.Pattern[str]] = (),
+    signing_key: str | None = None,
 ) -> None:
     """Trace this process's model calls, and stop its agents when they loop or are told to.
 
@@ -39,11 +43,16 @@ def init(
         observe: Report loops but stop none. An operator's order still holds.
         record: A file to add spans to, for `loopstop analyze`.
         fail_closed: Refuse all work while the server cannot be reached.
+        privacy: What is exported: content with its secrets masked (the default), only hashes, or all of it.
+        mask: Regular expressions for more secrets to mask.
+        signing_key: Makes masks and hashes agree between processes. By default, each has a random one.
     """
     from loopstop._internal import recording
     from loopstop._internal.settings import read_settings
 
-    settings = read_settings(url, token, policy, service, observe, record, fail_closed)
+    settings = read_settings(
+        url, token, policy, service, observe, record, fail_closed, privacy, mask, signing_key
+    )
     if settings.record:
         recording.prepare(settings.record)
     lifecycle.configure(settings)

@@ -1,14 +1,12 @@
 """Turning a tool's arguments and result into span attributes."""
 
-import secrets
-from hashlib import blake2b
 from typing import Any
 
 import orjson
 
+from loopstop._internal.signing import sign
+
 MAX_CHARACTERS = 256 << 10
-# Keyed, so that the part left out cannot be guessed from its signature.
-_KEY = secrets.token_bytes(32)
 
 
 def tool_attributes(name: str, call_id: str, arguments: object, result: object) -> dict[str, str]:
@@ -34,8 +32,7 @@ def as_text(value: object) -> str | None:
         return None
     if len(text) <= MAX_CHARACTERS:
         return text
-    signature = blake2b(text.encode("utf-8", "surrogatepass"), key=_KEY, digest_size=16).hexdigest()
-    return f"{text[:MAX_CHARACTERS]}… [{len(text)} characters in all, signed {signature}]"
+    return f"{text[:MAX_CHARACTERS]}… [{len(text)} characters in all, signed {sign(text)}]"
 
 
 def _plain(value: Any) -> object:

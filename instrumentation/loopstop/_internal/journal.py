@@ -20,15 +20,15 @@ from loopstop_detection.span import Span
 from loopstop_detection.step import Step
 from loopstop_detection.text import encodable
 
-Sink = Callable[[ReadableSpan], None]
+Sink = Callable[[ReadableSpan, Step], None]
 OnStep = Callable[[Step], None]
 
 
 class Journal:
-    def __init__(self, lock: threading.RLock, resource: Resource, sinks: list[Sink], enforce: bool) -> None:
+    def __init__(self, lock: threading.RLock, resource: Resource, sink: Sink, enforce: bool) -> None:
         self._lock = lock
         self._resource = resource
-        self._sinks = sinks
+        self._sink = sink
         self._enforce = enforce
         self._waiting: deque[tuple[Conversation, str, ReadableSpan, int | None, OnStep | None]] = deque()
         self._writing = False
@@ -79,10 +79,13 @@ class Journal:
         session.sequence += 1
         session.active_ns = time.time_ns()
         stamped = self._stamped(conversation, run, span, end_ns)
-        for sink in self._sinks:
-            sink(stamped)
         step = read_step(_engine_span(stamped))
-        for finding in session.engine.observe(step):
+        try:
+            findings = session.engine.observe(step)
+        finally:
+            # After the engine, since what it made of the content goes along where the content does not.
+            self._sink(stamped, step)
+        for finding in findings:
             self._found(conversation, finding)
         if on_step:
             on_step(step)

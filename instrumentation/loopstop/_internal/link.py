@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from opentelemetry.sdk.trace import ReadableSpan
 
 from loopstop._internal.client import Client, ServerError
 from loopstop._internal.errors import warn_once
 from loopstop._internal.order_feed import OrderFeed
 from loopstop._internal.outbox import Outbox
+from loopstop._internal.privacy.export import Outgoing
 from loopstop._internal.settings import Settings
 from loopstop_detection.orders import Acknowledgement, Order
 
@@ -32,15 +32,14 @@ class Link:
         self._span_client = Client(settings.url, settings.token)
         self._control_client = Client(settings.url, settings.token)
         self.feed: OrderFeed = OrderFeed(Client(settings.url, settings.token), self._received, self._report)
-        self._spans: Outbox[ReadableSpan] = Outbox("spans for the server", self._send_spans)
+        self._spans: Outbox[Outgoing] = Outbox("spans for the server", self._send_spans)
         self._acknowledgements: Outbox[Acknowledgement] = Outbox(
             "acknowledgements", self._send_acknowledgements
         )
         self.feed.start(parent.feed if parent else None)
 
-    def send(self, span: ReadableSpan) -> None:
-        size = sum(len(value) for value in (span.attributes or {}).values() if isinstance(value, str))
-        self._spans.put(span, size + _SPAN_OVERHEAD_BYTES)
+    def send(self, outgoing: Outgoing) -> None:
+        self._spans.put(outgoing, outgoing.characters() + _SPAN_OVERHEAD_BYTES)
 
     def seconds_to_wait(self) -> float:
         """How long a gate may still wait for the standing orders. The time is granted once."""
@@ -75,13 +74,13 @@ class Link:
         ):
             self.acknowledge(order, "received")
 
-    def _send_spans(self, spans: list[ReadableSpan]) -> bool:
+    def _send_spans(self, batch: list[Outgoing]) -> bool:
         if self._settings.url_is_default:
             # Any OpenTelemetry backend may hold that port. Prompts go there only once it proves to be ours.
             self.feed.tried.wait(FIRST_WAIT_SECONDS)
             if not self.feed.ever_connected:
                 return True
-        body = encode_spans(spans).SerializeToString()
+        body = encode_spans([span for outgoing in batch if (span := outgoing.span())]).SerializeToString()
         headers = {"Content-Type": "application/x-protobuf"}
         return self._post(self._span_client, "/v1/traces", data=body, headers=headers)
 

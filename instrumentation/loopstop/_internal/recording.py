@@ -7,9 +7,9 @@ import orjson
 from google.protobuf.json_format import MessageToDict
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.sdk.trace import ReadableSpan
 
 from loopstop._internal.errors import warn_once
+from loopstop._internal.privacy.export import Outgoing
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_OPENING = b'{"resourceSpans"'
@@ -29,11 +29,13 @@ def prepare(path: Path) -> None:
         raise ValueError(f"cannot record to {path}: it exists and is not a recording")
 
 
-def append(path: Path, span: ReadableSpan) -> None:
+def append(path: Path, outgoing: Outgoing) -> None:
     """Written at once, like a log line, so that it outlives a process that is ended without warning.
 
     Each span is one write, so that processes can share a file. Protobuf requests join end to end.
     """
+    if (span := outgoing.span()) is None:
+        return
     request = encode_spans([span])
     try:
         with path.open("ab") as file:

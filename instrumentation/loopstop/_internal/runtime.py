@@ -10,11 +10,12 @@ from functools import partial
 
 from opentelemetry.sdk.resources import Resource
 
-from loopstop._internal import recording, tracing
+from loopstop._internal import recording, signing, tracing
 from loopstop._internal.conversations import Conversations, new_id
 from loopstop._internal.gate import Gate
-from loopstop._internal.journal import Journal, Sink
+from loopstop._internal.journal import Journal
 from loopstop._internal.link import Link
+from loopstop._internal.privacy.export import Export, Outgoing
 from loopstop._internal.settings import Settings
 from loopstop_detection import stamps
 
@@ -40,11 +41,15 @@ class Runtime:
             }
         )
         self.link: Link | None = None
-        sinks: list[Sink] = [partial(recording.append, settings.record)] if settings.record else []
+        sinks: list[Callable[[Outgoing], None]] = []
+        if settings.record:
+            sinks.append(partial(recording.append, settings.record))
         if settings.url:
             self.link = Link(settings, process, self.conversations.holds, parent.link if parent else None)
             sinks.append(self.link.send)
-        self.journal = Journal(self.lock, resource, sinks, enforce=not settings.observe)
+        signing.use_key(settings.privacy.key)
+        export = Export(settings.privacy, sinks)
+        self.journal = Journal(self.lock, resource, export.send, enforce=not settings.observe)
         self.gate = Gate(settings, self.lock, self.journal, self.link, owns_process)
 
     def when_free(self, work: Callable[[], None]) -> None:

@@ -1,8 +1,10 @@
 """What the library is to do, from arguments first and the environment second."""
 
 import os
+import re
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -10,8 +12,19 @@ from loopstop_detection.policy import PRESETS, Policy, PolicyError, parse_policy
 
 DEFAULT_URL = "http://127.0.0.1:4318"
 NO_SERVER = "off"
+_PRIVACY_MODES = ("mask", "hash", "off")
+_SHORTEST_KEY = 16
 
 StrPath = str | os.PathLike[str]
+Pattern = str | re.Pattern[str]
+
+
+@dataclass(frozen=True)
+class Privacy:
+    mode: str = "mask"
+    patterns: tuple[re.Pattern[str], ...] = ()
+    # None means one that this process makes up.
+    key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,7 @@ class Settings:
     token: str | None = None
     record: Path | None = None
     fail_closed: bool = False
+    privacy: Privacy = Privacy()
 
     def observes(self, agent: str = "") -> bool:
         return self.observe or self.policy.rules(self.service, agent).mode == "observe"
@@ -39,6 +53,9 @@ def read_settings(
     observe: bool | None = None,
     record: StrPath | None = None,
     fail_closed: bool | None = None,
+    privacy: str | None = None,
+    mask: Pattern | Iterable[Pattern] = (),
+    signing_key: str | None = None,
 ) -> Settings:
     """Raises ValueError, with a message for the user, for a setting that cannot work."""
     url = url or os.environ.get("LOOPSTOP_URL")
@@ -52,7 +69,32 @@ def read_settings(
         token=token or os.environ.get("LOOPSTOP_TOKEN") or None,
         record=Path(record).absolute() if record else None,
         fail_closed=_flag("LOOPSTOP_FAIL_CLOSED") if fail_closed is None else fail_closed,
+        privacy=_read_privacy(privacy, mask, signing_key),
     )
+
+
+def _read_privacy(mode: str | None, mask: Pattern | Iterable[Pattern], key: str | None) -> Privacy:
+    mode = (os.environ.get("LOOPSTOP_PRIVACY") or "mask") if mode is None else mode
+    if mode not in _PRIVACY_MODES:
+        raise ValueError(f"privacy must be one of {', '.join(_PRIVACY_MODES)}, not {mode!r}")
+    key = key or os.environ.get("LOOPSTOP_SIGNING_KEY") or None
+    if key is not None and (not isinstance(key, str) or len(key) < _SHORTEST_KEY):
+        raise ValueError(f"the signing key must be a text of at least {_SHORTEST_KEY} characters")
+    given = list(mask) if isinstance(mask, Iterable) and not isinstance(mask, str | bytes) else [mask]
+    # These add up: a program's own patterns must not switch off those of whoever runs it.
+    patterns = [*filter(None, os.environ.get("LOOPSTOP_MASK", "").splitlines()), *given]
+    return Privacy(mode, tuple(map(_checked_pattern, patterns)), key)
+
+
+def _checked_pattern(pattern: Pattern) -> re.Pattern[str]:
+    try:
+        compiled = re.compile(pattern)
+        matches_nothing = compiled.search("")
+    except (re.error, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"cannot use the mask pattern {pattern!r}: {error}") from None
+    if matches_nothing:
+        raise ValueError(f"cannot use the mask pattern {pattern!r}: it matches the empty text")
+    return compiled
 
 
 def load_policy(name_or_file: StrPath) -> Policy:

@@ -1,0 +1,1 @@
+"""What may leave the process. `export.py` is the door."""
