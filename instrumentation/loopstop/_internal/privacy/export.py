@@ -42,6 +42,17 @@ class Outgoing:
         return self._span
 
 
+@dataclass(slots=True)
+class _Told:
+    """What masking needs of a step. The step itself would double the memory that a queued span takes."""
+
+    seal: Seal | None
+    finding: Finding | None
+    stop: Stop | None
+    # Those that a reply asks for. Budgets go by their names.
+    tools: set[str]
+
+
 class Export:
     def __init__(self, privacy: Privacy, sinks: list[Callable[[Outgoing], None]]) -> None:
         self._mode = privacy.mode
@@ -64,24 +75,26 @@ class Export:
             return Outgoing(span)
         seal = _seal(step) if step.kind in CALLS else None
         if self._mode == "mask":
-            return Outgoing(span, partial(self._masked, seal, step.finding, step.stop))
+            tools = {call.name for call in step.reply.calls} if step.reply else set()
+            return Outgoing(span, partial(self._masked, _Told(seal, step.finding, step.stop, tools)))
         name, attributes = hashed(span.attributes or {}, step)
         attributes |= replace(seal, hashed=True).attributes() if seal else {}
         return Outgoing(_rewritten(span, name, attributes, None))
 
-    def _masked(
-        self, seal: Seal | None, finding: Finding | None, stop: Stop | None, span: ReadableSpan
-    ) -> ReadableSpan:
+    def _masked(self, told: _Told, span: ReadableSpan) -> ReadableSpan:
         mask, original = self._masker, dict(span.attributes or {})
-        attributes = {key: v if key in NAMES else mask.value(key, v) for key, v in original.items()}
+        seal, finding, stop = told.seal, told.finding, told.stop
+        attributes = {
+            key: v if key in NAMES else mask.value(key, v, told.tools) for key, v in original.items()
+        }
         branch = str(original.get(stamps.BRANCH))
         if seal and (attributes != original or branch in self._masked_branches):
             self._masked_branches[branch] = None
             attributes |= seal.attributes()
         # Only their sentences, or a user's pattern could take the ids that they are known by.
         if finding:
-            told = finding.model_copy(update={"message": mask.text(finding.message)})
-            attributes[stamps.FINDING] = told.model_dump_json()
+            masked = finding.model_copy(update={"message": mask.text(finding.message)})
+            attributes[stamps.FINDING] = masked.model_dump_json()
         if stop:
             attributes[stamps.STOP] = stop.model_copy(
                 update={"reason": mask.text(stop.reason)}

@@ -21,20 +21,23 @@ NAMES = frozenset(
     | {"gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model", "gen_ai.response.model"}
     | {"gen_ai.tool.name", "gen_ai.transfer.target.name"}
 )
-_CLASS_NAME = re.compile(r"[\w.]{1,100}")
+_IDENTIFIER = re.compile(r"[\w.]{1,100}")
 
 
 def hashed(attributes: Attributes, step: Step) -> tuple[str, dict[str, Any]]:
     """The span's name and attributes."""
     kept = {key: value for key, value in attributes.items() if key in NAMES}
-    if _CLASS_NAME.fullmatch(str(attributes.get("error.type", ""))):
+    if _IDENTIFIER.fullmatch(str(attributes.get("error.type", ""))):
         kept["error.type"] = attributes["error.type"]
     kept[stamps.STATE] = _signed(step.state or None)
     name = "span"
     if step.kind is Kind.MODEL:
         name, kept = f"chat {step.model}", {**_model_call(step), **kept}
     elif step.tool:
-        name, kept = f"execute_tool {step.tool}", {**_tool_call(step), **kept}
+        # Otherwise it was taken from the span's name, which may say anything.
+        is_name = "gen_ai.tool.name" in kept or _IDENTIFIER.fullmatch(step.tool)
+        tool = step.tool if is_name else _signed(step.tool)
+        name, kept = f"execute_tool {tool}", {**_tool_call(step), **kept, "gen_ai.tool.name": tool}
     elif step.kind is Kind.AGENT:
         name = f"invoke_agent {step.agent}"
     elif step.finding:
@@ -57,7 +60,6 @@ def _cause(stop: Stop) -> str:
 def _tool_call(step: Step) -> dict[str, Any]:
     return {
         "gen_ai.operation.name": "execute_tool",
-        "gen_ai.tool.name": step.tool,
         "gen_ai.transfer.target.name": step.target or None,
         "gen_ai.tool.call.id": _signed(step.call_id or None),
         # A hand-off with no arguments is judged by the reply before it.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from loopstop._internal.privacy import recognition
 from loopstop._internal.signing import sign
@@ -31,25 +31,27 @@ class Masker:
         self._scalars: dict[int, str | None] = {}
         self._cached_bytes = 0
 
-    def value(self, name: str, value: object) -> object:
-        """An attribute's value, which may be structured."""
+    def value(self, name: str, value: object, spared: Collection[str] = ()) -> object:
+        """An attribute's value, which may be structured. The `spared` names stay where they stand alone."""
         if isinstance(value, str):
-            return _mask(value) if recognition.names_a_secret(name, value) else self.text(value)
+            if recognition.names_a_secret(name, value):
+                return _mask(value)
+            return value if value in spared or value in _GRAMMAR else self.text(value, spared)
         if isinstance(value, bytes):
             return self.text(value.decode("latin-1")).encode("latin-1", "replace")
         if isinstance(value, Mapping):
-            return {self.text(str(key)): self.value(str(key), item) for key, item in value.items()}
+            return {self.value("", key): self.value(str(key), item, spared) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            items = [self.value(name, item) for item in value]
+            items = [self.value(name, item, spared) for item in value]
             return items if isinstance(value, list) else tuple(items)
         return value
 
-    def text(self, text: str, nesting: int = 0) -> str:
+    def text(self, text: str, spared: Collection[str] = (), nesting: int = 0) -> str:
         if nesting < _MAX_NESTING and _JSON_OPENING.match(text) and parse_json(text) is not None:
-            return self._json(text, nesting)
+            return self._json(text, {f'"{name}"' for name in spared}, nesting)
         return self._plain(text)
 
-    def _json(self, document: str, nesting: int) -> str:
+    def _json(self, document: str, spared: set[str], nesting: int) -> str:
         """Scalar by scalar. Parsing and writing it again would round numbers and miss a repeated key."""
         pieces = _SCALAR.split(document)
         name, in_list = "", False
@@ -61,7 +63,7 @@ class Masker:
                 name = name if in_list or joint == ":" else ""
             if name and recognition.names_a_secret(name, value := _decoded(scalar)):
                 pieces[index] = f'"{_mask(value)}"'
-            else:
+            elif scalar not in spared:
                 pieces[index] = self._scalar(scalar, nesting)
             if after.lstrip().startswith(":"):
                 key = scalar[1:-1]
@@ -74,7 +76,7 @@ class Masker:
             return self._scalars[key] or scalar
         value = _decoded(scalar)
         harmless = value in _GRAMMAR or not (self._patterns or scalar.startswith('"'))
-        masked = value if harmless else self.text(value, nesting + 1)
+        masked = value if harmless else self.text(value, nesting=nesting + 1)
         written = None if masked == value else json.dumps(masked, ensure_ascii=encodable(masked) != masked)
         self._cached_bytes += _ENTRY_BYTES + len(written or "")
         if self._cached_bytes > _CACHE_BYTES:

@@ -84,7 +84,7 @@ _STAND_IN = re.compile(
     r"\$[A-Za-z_]+|\$?\{.*|\$\(.*|<.*>|%s|%\(.*|[*.x…]+|\[(?:masked:|redacted).*|none|null|true|false",
     re.IGNORECASE,
 )
-_CODE = re.compile(r"[A-Za-z_][\w.]*+[(\[]|[a-z_]++(?:\.[A-Za-z_]\w{0,24}+)++$|[(\[{]")
+_CODE = re.compile(r"[A-Za-z_][\w.]*+[(\[]|[a-z_]++(?:\.[A-Za-z_]\w{0,24}+)++$|[(\[{]|https?://")
 _NOT_A_WORD = re.compile(r"\d|[!@#$%^*+].")
 
 
