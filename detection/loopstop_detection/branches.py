@@ -4,7 +4,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from loopstop_detection.continuations import Continuations
-from loopstop_detection.messages import ToolCall
+from loopstop_detection.messages import History, ToolCall
 from loopstop_detection.recent import Recent
 from loopstop_detection.step import Step
 from loopstop_detection.text import canonical, digest
@@ -29,6 +29,12 @@ class Branch:
     # Ids and names of the calls since then that had spans.
     answered: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=_MAX_CALLS_PER_REPLY))
     end_ns: int = 0
+    # What its last request held, and whether the reply to it was captured.
+    history: History | None = None
+    heard_reply: bool = True
+    # Whether the attribute limit has cost it its last reply, and whether such steps ever overlapped here.
+    cut_short: bool = False
+    crowded: bool = False
 
     def awaiting(self, step: Step, by_id: bool) -> ToolCall | None:
         for call in self.awaited:
@@ -41,6 +47,9 @@ class Branch:
             self.awaited.remove(call)
             if step.arguments is None:
                 step.arguments = canonical(call.arguments)
+            elif step.target and not step.stamp:
+                # A framework may add its whole state, which never repeats, to what the model passed on.
+                step.arguments = canonical(call.arguments) or step.arguments
         self.answered.append((call.id, call.name) if call else (step.call_id, step.tool))
         self.end_ns = max(self.end_ns, step.end_ns)
 
@@ -49,6 +58,9 @@ class Branch:
         self.awaited = list(step.reply.calls) if step.reply else []
         self.asked = [call.id for call in self.awaited]
         self.answered.clear()
+        self.history, self.heard_reply = step.turn.history if step.turn else None, step.reply is not None
+        self.cut_short = step.cut_short and not self.heard_reply
+        self.crowded |= self.cut_short and step.start_ns < self.end_ns
         self.end_ns = max(self.end_ns, step.end_ns)
 
     def calls_in_messages(self, step: Step) -> list[Step]:
@@ -56,7 +68,7 @@ class Branch:
         recovered = []
         had_spans = Counter(name for _, name in self.answered)
         known = set(self.answered)
-        answers = step.turn.answers if step.turn else []
+        answers = step.turn.answers if step.turn and not self._is_resent(step) else []
         # Calls known by their ids go first, so that the others cannot use up their spans.
         for call, result in sorted(answers, key=lambda pair: (pair[0].id, pair[0].name) not in known):
             if had_spans[call.name]:
@@ -66,6 +78,11 @@ class Branch:
             implied.call_tool(call.name)
             implied.call_id = call.id
             implied.arguments, implied.result = canonical(call.arguments), canonical(result.content)
+            if implied.target and not self.heard_reply and step.turn:
+                # Only this request tells what was said along with the hand-off.
+                implied.reply = step.turn.last_reply
+                if implied.says and implied.arguments is not None:
+                    implied.arguments = canonical({"arguments": call.arguments, "message": implied.says})
             recovered.append(implied)
         return recovered
 
@@ -73,6 +90,10 @@ class Branch:
         """Whether this request answers some other reply than the last one seen here."""
         last_reply = step.turn.last_reply if step.turn else None
         return bool(last_reply and self.asked and [call.id for call in last_reply.calls] != self.asked)
+
+    def _is_resent(self, step: Step) -> bool:
+        """A retry carries the same results again, and the tools did not run again."""
+        return bool(step.turn and step.turn.history == self.history and not self.asked)
 
 
 class Branches:
@@ -85,12 +106,16 @@ class Branches:
         self._by_key: Recent[tuple[str, ...], Branch] = Recent(4 * MAX_BRANCHES)
         self._awaiting: Recent[Branch, None] = Recent(MAX_BRANCHES)
         self._replies: Continuations[Branch] = Continuations(MAX_BRANCHES)
+        # When each tool call that no reply was seen to ask for started, by trace and id.
+        self._unasked: Recent[tuple[str, str], int] = Recent(MAX_BRANCHES)
 
     def of_model(self, step: Step) -> Branch:
         if step.stamp:
             return self._keyed(("stamp", step.stamp.branch), step)
         turn = step.turn
         branch = continued = self._replies.claim(turn.continues) if turn else None
+        if branch is None and step.compacted:
+            branch = self._at_work(step)
         if branch is None and turn and turn.prompt:
             branch = self._for_task(step, f"{turn.system} {turn.prompt}")
         if branch is None:
@@ -117,7 +142,23 @@ class Branches:
             for branch in self._awaiting:
                 if branch.awaiting(step, by_id):
                     return branch
+        if step.call_id:
+            self._unasked[step.trace_id, step.call_id] = step.start_ns
+        alone = self._by_key.get(_agent(step))
+        if sibling is None and alone and alone.cut_short and not alone.crowded:
+            return alone
         return self._keyed(_family(step), step)
+
+    def note_streamed_calls(self, step: Step, branch: Branch) -> None:
+        """A stream's span can come long after tools that it asked for, which are judged by then."""
+        for call in list(branch.awaited) if self._unasked else ():
+            if self._unasked.pop((step.trace_id, call.id), -1) > step.start_ns:
+                branch.awaited.remove(call)
+                branch.answered.append((call.id, call.name))
+
+    def _at_work(self, step: Step) -> Branch | None:
+        branch = self._by_key.get(_family(step)) or self._by_key.get(_agent(step))
+        return branch if branch and branch.asked and not branch.awaited else None
 
     def _for_task(self, step: Step, prompt: str) -> Branch:
         """An agent that has finished and is given the same task again goes on where it was."""

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from loopstop_detection.continuations import Continuations
 from loopstop_detection.messages import Links
 from loopstop_detection.recent import Recent
-from loopstop_detection.step import Step
+from loopstop_detection.step import Kind, Step
+from loopstop_detection.strays import Strays
 from loopstop_detection.text import digest
 
 
@@ -24,16 +25,20 @@ class SessionIndex:
         self._by_parent: Recent[str, str] = Recent(limit)
         self._replies: Continuations[str] = Continuations(limit)
         self._early_requests: Continuations[str] = Continuations(limit)
+        self._strays = Strays()
 
     def learn(self, step: Step) -> None:
         """Take in what this step says about identity. Steps may come in any order, but each only once."""
         if step.session:
             self._explicit[step.session] = None
             self._join(step.trace_id, step.session)
-            if step.parent_id and self.resolve(step.trace_id) != step.session:
-                self._by_parent[step.trace_id + step.parent_id] = step.session
+            if self.resolve(step.trace_id) != step.session:
+                for parent_id in filter(None, (step.parent_id, step.span_id)):
+                    self._by_parent[step.trace_id + parent_id] = step.session
         elif step.turn:
             self._follow_messages(step)
+        if step.kind is Kind.MODEL and not step.stamp and (pair := self._strays.pair(step)):
+            self._join(*pair)
 
     def session_of(self, step: Step) -> str:
         return (
@@ -57,7 +62,7 @@ class SessionIndex:
 
     def _follow_messages(self, step: Step) -> None:
         assert step.turn
-        continues = _within(step.service, step.turn.continues)
+        continues = _within(step, step.turn.continues)
         if earlier := self._replies.claim(continues):
             self._join(step.trace_id, earlier)
         elif continues:
@@ -68,7 +73,10 @@ class SessionIndex:
             if earlier:
                 self._replies.offer(continues, step.trace_id)
             return
-        leaves = _within(step.service, step.turn.history.links(step.reply))
+        # All hidden replies look alike, and would join strangers.
+        if step.says is None and not step.reply.calls:
+            return
+        leaves = _within(step, step.turn.history.links(step.reply))
         if later := self._early_requests.claim(leaves):
             self._join(later, step.trace_id)
         else:
@@ -85,6 +93,7 @@ class SessionIndex:
             self._on_alias(alias, session)
 
 
-def _within(service: str, links: Links) -> Links:
-    salt = digest(service)
-    return tuple(link ^ salt for link in links)
+def _within(step: Step, links: Links) -> Links:
+    """The step's own trace comes first, or identical conversations that run at once would be crossed."""
+    service, trace = digest(step.service), digest(step.trace_id)
+    return (*(link ^ trace for link in links[-1:]), *(link ^ service for link in links))

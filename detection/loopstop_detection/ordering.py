@@ -7,6 +7,8 @@ from itertools import count
 
 from loopstop_detection.recent import Recent
 from loopstop_detection.step import CALLS, Step
+from loopstop_detection.streams import replies_first
+from loopstop_detection.twins import merged
 
 # How long a step waits for earlier ones to overtake it, in seconds.
 UNSTAMPED_WAIT = 1.5
@@ -78,6 +80,9 @@ class ReorderBuffer:
                     self._enqueue(stream, step, step.end_ns, now)
                     stream.expected = sequence + 1
                 del self._broken[name]
+        yield from replies_first(merged(self._due(now)))
+
+    def _due(self, now: float) -> Iterator[Step | Gap]:
         while self._ready and self._ready[0][2] <= now:
             item = heapq.heappop(self._ready)[3]
             if isinstance(item, Gap) or item.stamp or item.kind not in CALLS:

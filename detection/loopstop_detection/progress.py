@@ -175,7 +175,8 @@ class TeamProgress:
         else:
             # A bare hand-off carries its message in the reply before it.
             signature = handoff_signature(step)
-            unknown = signature is None or (step.arguments == "{}" and self._reply_unknown)
+            unheard = self._reply_unknown and step.says is None
+            unknown = signature is None or (step.arguments == "{}" and unheard)
         if unknown or rules.exempt:
             novelty = Novelty.NEW
         elif signature is None:

@@ -99,6 +99,11 @@ def _notes(session: Session) -> Iterator[str]:
             f"Some model calls reported no usage, so budgets took them for {usage.estimated_tokens:,} tokens "
             "by their length. For a stream, pass stream_options={'include_usage': True}."
         )
+    if session.cut_short:
+        yield (
+            f"{session.cut_short} model call(s) lost their usage or reply to the sender's limit on "
+            "attributes. Set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000."
+        )
     if session.gaps:
         yield f"Spans are missing in {session.gaps} place(s). Counting started afresh after each."
     if models := sorted(filter(None, usage.spend.unpriced)):

@@ -10,7 +10,8 @@ from loopstop_detection.ordering import Gap
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.runs import Prompts
-from loopstop_detection.step import CALLS, Kind, Step
+from loopstop_detection.step import CALLS, Kind, Step, as_tool_name
+from loopstop_detection.turns import Turns
 from loopstop_detection.twins import Twins
 
 _RUNS = 256
@@ -21,13 +22,14 @@ class Session:
 
     def __init__(self, policy: Policy) -> None:
         self.judge = Judge(policy)
-        self.runs = self.gaps = self.tool_calls_without_content = 0
+        self.runs = self.gaps = self.tool_calls_without_content = self.cut_short = 0
         self.has_content = False
         # The run that started last.
         self.run = ""
         self._twins = Twins()
         self._branches = Branches()
         self._delegations = Delegations()
+        self._turns = Turns()
         self._prompts = Prompts(policy.pacing.seconds)
         self._runs: Recent[str, None] = Recent(_RUNS)
         self._end_ns = 0
@@ -39,6 +41,7 @@ class Session:
             self.gaps += 1
             self.judge.forget_stalls()
             return []
+        step = self._turns.handoff_before(step) or step
         if step.kind not in CALLS:
             return []
         if twin := self._twins.earlier_twin(step):
@@ -72,6 +75,8 @@ class Session:
         if delegation:
             findings += self._judge(delegation, branch)
         branch.note_model(step)
+        self._branches.note_streamed_calls(step, branch)
+        self.cut_short += step.cut_short
         self._delegations.note_reply(step, branch)
         return findings + self._judge(step, branch)
 
@@ -91,7 +96,9 @@ class Session:
     def _run_of(self, step: Step, branch: Branch, delegated: bool) -> str:
         if step.stamp:
             return step.stamp.run
-        if not branch.nested and not delegated:
+        # A summary in the middle of the work looks like a prompt, and must not reset the budgets.
+        summarised = step.compacted and branch.asked
+        if not branch.nested and not delegated and not summarised:
             if step.turn and step.turn.prompt:
                 idle_ns, aside = step.start_ns - self._end_ns, bool(step.turn.answers)
                 if self._prompts.starts_run(step.turn.prompt, idle_ns, aside):
@@ -125,6 +132,9 @@ class Session:
         if step.kind is Kind.HANDOFF and step.agent in ("", step.service):
             # Where agents share one conversation and have no names, the last one handed to is speaking.
             step, branch.holder = replace(step, agent=branch.holder or step.agent), step.target
+        elif step.kind is Kind.HANDOFF and not step.stamp:
+            # "Billing Agent" is reached through transfer_to_billing_agent.
+            step = replace(step, agent=as_tool_name(step.agent), target=as_tool_name(step.target))
         if step.kind is Kind.TOOL:
             self.tool_calls_without_content += step.arguments is None or step.result is None
         self.has_content |= step.says is not None or step.arguments is not None

@@ -1,10 +1,12 @@
 """A finished span, free of any SDK or wire format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 Attributes = Mapping[str, Any]
+# Its name and its attributes.
+Event = tuple[str, Attributes]
 
 
 @dataclass(slots=True)
@@ -19,3 +21,6 @@ class Span:
     resource: Attributes
     scope: str = ""
     error: bool = False
+    events: Sequence[Event] = ()
+    # Whether the sender's limit on attributes dropped some.
+    cut_short: bool = False

@@ -20,6 +20,11 @@ def handoff_target(tool: str) -> str:
     return named.group(1) if named else ""
 
 
+def as_tool_name(agent: str) -> str:
+    """An agent's name as frameworks spell it in the name of the tool that hands off to it."""
+    return re.sub(r"\W", "_", agent).lower()
+
+
 class Kind(StrEnum):
     MODEL = "model"
     TOOL = "tool"
@@ -63,12 +68,20 @@ class Step:
     cache_write_tokens: int = 0
     turn: Turn | None = None
     reply: Message | None = None
+    response_id: str = ""
+    # Whether a summary stands in for the history that this request would have held.
+    compacted: bool = False
+    # Whether the sender's limit on attributes cost this step its usage or its content.
+    cut_short: bool = False
 
     tool: str = ""
     call_id: str = ""
     arguments: str | None = None
     result: str | None = None
     target: str = ""
+    over_mcp: bool = False
+    # On an agent's span: following another agent under the same parent means a hand-off.
+    takes_turns: bool = False
     # What the agent says its world looks like. A call in another state is another call.
     state: str = ""
     # A delegation's target is this many agents below the first.

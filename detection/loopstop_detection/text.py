@@ -7,7 +7,10 @@ from typing import Any
 import orjson
 import xxhash
 
-_PLACEHOLDERS = frozenset({"__REDACTED__", "<REDACTED>", "[REDACTED]"})
+HIDDEN = "__REDACTED__"
+# How Logfire's stand-in for a value begins.
+SCRUBBED = "[Scrubbed due to "
+_PLACEHOLDERS = frozenset({HIDDEN, "<REDACTED>", "[REDACTED]"})
 # orjson reads an integer past 64 bits as a float, which would make two long ids equal.
 _LONG_NUMBER = re.compile(r"\d{19}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -19,7 +22,7 @@ def digest(*parts: str) -> int:
 
 def is_placeholder(text: str) -> bool:
     """Whether this is what an instrumentor puts in place of content that it hides."""
-    return len(text) < 16 and text in _PLACEHOLDERS
+    return (len(text) < 16 and text in _PLACEHOLDERS) or text.startswith(SCRUBBED)
 
 
 def parse_json(text: str) -> Any:
@@ -41,7 +44,7 @@ def _parse_leniently(text: str) -> Any:
 def canonical(value: object) -> str | None:
     """One spelling for one content, whatever its key order and spacing. None when it was not captured."""
     if isinstance(value, str):
-        if is_placeholder(value):
+        if is_placeholder(value) or SCRUBBED in value:
             return None
         if not value.lstrip().startswith(("{", "[")):
             return value
@@ -52,7 +55,8 @@ def canonical(value: object) -> str | None:
     if value is None:
         return None
     try:
-        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+        text = orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+        return None if SCRUBBED in text else text
     except TypeError:
         pass
     try:

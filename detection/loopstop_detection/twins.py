@@ -1,27 +1,86 @@
-"""Two instrumentors on one call make two spans. The call still happened once."""
+"""Two instrumentors on one call make two spans, one within the other. The call still happened once."""
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from loopstop_detection.step import Kind, Step
+from loopstop_detection.step import CALLS, Kind, Step
 from loopstop_detection.text import canonical, digest
+
+T = TypeVar("T")
 
 _CANDIDATES = 32
 
 
 @dataclass(slots=True)
 class Call:
-    """What is kept of a step to know its twin by."""
+    """What is kept of a step to know its twin by. In `ids` and `signs`, None is not known."""
 
+    trace_id: str
+    span_id: str
     parent_id: str
+    process: int
     instrumentor: str
     start_ns: int
+    end_ns: int
     tool: str
-    outcome: int | None
+    over_mcp: bool
     has_usage: bool
+    # Twins never differ in one of these.
+    ids: tuple[int | None, ...]
+    # Twins may differ in some of these, since each instrumentor spells content in its own way.
+    signs: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, step: Step) -> "Call":
+        calls = step.reply.calls if step.reply else ()
+        ids = (step.response_id, step.call_id or "".join(call.id for call in calls))
+        if step.kind is Kind.MODEL:
+            said = (step.says or "") + "".join(f"{call.name}{canonical(call.arguments)}" for call in calls)
+            usage = f"{step.input_tokens} {step.output_tokens}" if step.input_tokens else ""
+            signs = (said, usage, str(step.turn.history.whole) if step.turn else "")
+        else:
+            signs = (step.arguments or "", step.result or "", "")
+        return cls(
+            step.trace_id,
+            step.span_id,
+            step.parent_id,
+            digest(step.service, step.process),
+            step.instrumentor,
+            step.start_ns,
+            step.end_ns,
+            step.tool,
+            step.over_mcp,
+            has_usage=step.input_tokens is not None,
+            ids=tuple(digest(text) if text else None for text in ids),
+            signs=tuple(digest(text) if text else None for text in signs),
+        )
+
+    def is_child_of(self, outer: "Call") -> bool:
+        # A framework may give an MCP tool another name than its server does.
+        same_tool = self.tool == outer.tool or (self.over_mcp and bool(outer.tool))
+        return same_tool and self.parent_id == outer.span_id and self.trace_id == outer.trace_id
+
+    def fits_within(self, outer: "Call") -> bool:
+        """Whether another instrumentor made this span meanwhile, and nothing says that it is another call."""
+        if (self.tool, self.process) != (outer.tool, outer.process):
+            return False
+        if self.instrumentor == outer.instrumentor:
+            return False
+        if self.start_ns < outer.start_ns or self.end_ns > outer.end_ns:
+            return False
+        ids, signs = _compared(self.ids, outer.ids), _compared(self.signs, outer.signs)
+        return all(ids) and (bool(ids) or any(signs) or not signs)
+
+    def stand_for(self, outer: "Call") -> None:
+        """Take the outer span's place, so that no other claims this one, but a third may wrap both."""
+        self.parent_id, self.trace_id, self.instrumentor = outer.parent_id, outer.trace_id, outer.instrumentor
 
 
 class Twins:
+    """Finds the twin of a step that was judged already, when the two did not arrive together."""
+
     def __init__(self) -> None:
         self._recent: deque[Call] = deque(maxlen=_CANDIDATES)
 
@@ -29,26 +88,72 @@ class Twins:
         """The inner span of this same call, which ended first. With none, this step is remembered."""
         if step.stamp:
             return None
-        outcome = _outcome(step)
-        for call in reversed(self._recent):
-            if call.tool != step.tool or call.start_ns < step.start_ns:
-                continue
-            wraps = call.parent_id == step.span_id
-            if wraps or (call.instrumentor != step.instrumentor and outcome and call.outcome == outcome):
-                call.parent_id, call.instrumentor = step.parent_id, step.instrumentor
-                return call
-        has_usage = step.input_tokens is not None
-        self._recent.append(
-            Call(step.parent_id, step.instrumentor, step.start_ns, step.tool, outcome, has_usage)
-        )
-        return None
+        call = Call.of(step)
+        at = _inner_twin(self._recent, call)
+        if at is None:
+            self._recent.append(call)
+            return None
+        self._recent[at].stand_for(call)
+        return self._recent[at]
 
 
-def _outcome(step: Step) -> int | None:
-    if step.kind is not Kind.MODEL:
-        return digest(step.call_id) if step.call_id else None
-    if step.reply is None:
-        return None
-    # Without the calls' ids, which some instrumentors leave out.
-    calls = (f"{call.name}{canonical(call.arguments)}" for call in step.reply.calls)
-    return digest(step.reply.text.strip(), *calls)
+def merged(items: Iterable[Step | T]) -> list[Step | T]:
+    """These steps, which are in order, with each pair of twins as one step that holds what either knew."""
+    kept: list[Step | T] = []
+    recent: deque[tuple[int, Step]] = deque(maxlen=_CANDIDATES)
+    for step in items:
+        if not isinstance(step, Step) or step.stamp or step.kind not in CALLS:
+            kept.append(step)
+            continue
+        within = [i for i, (_, inner) in enumerate(recent) if _may_be_within(inner, step)]
+        at = _inner_twin([Call.of(recent[i][1]) for i in within], Call.of(step)) if within else None
+        if at is None:
+            recent.append((len(kept), step))
+            kept.append(step)
+        else:
+            place, inner = recent[within[at]]
+            kept[place] = both = _completed(step, inner)
+            recent[within[at]] = (place, both)
+    return kept
+
+
+def _may_be_within(inner: Step, outer: Step) -> bool:
+    if inner.parent_id == outer.span_id:
+        return True
+    return inner.start_ns >= outer.start_ns and inner.instrumentor != outer.instrumentor
+
+
+def _inner_twin(calls: Sequence[Call], outer: Call) -> int | None:
+    """A child is surer than a look-alike. Of several, the last is the attempt that was answered."""
+    for is_twin in (Call.is_child_of, Call.fits_within):
+        for at in reversed(range(len(calls))):
+            if is_twin(calls[at], outer):
+                return at
+    return None
+
+
+def _completed(outer: Step, inner: Step) -> Step:
+    """The outer span knows the agent and the trace. The inner one saw the wire, and its usage."""
+    usage = outer if inner.input_tokens is None else inner
+    return replace(
+        outer,
+        end_ns=inner.end_ns,
+        error=outer.error or inner.error,
+        user=outer.user or inner.user,
+        agent=outer.agent or inner.agent,
+        model=usage.model or outer.model,
+        provider=usage.provider or outer.provider,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.cache_read_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        turn=outer.turn or inner.turn,
+        reply=outer.reply or inner.reply,
+        call_id=outer.call_id or inner.call_id,
+        arguments=inner.arguments if outer.arguments is None else outer.arguments,
+        result=inner.result if outer.result is None else outer.result,
+    )
+
+
+def _compared(ours: Sequence[int | None], theirs: Sequence[int | None]) -> list[bool]:
+    return [a == b for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]

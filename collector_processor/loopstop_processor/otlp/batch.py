@@ -92,6 +92,8 @@ def _span(span: trace_pb2.Span, resource: dict[str, Any], scope: str) -> Span:
         resource=resource,
         scope=scope,
         error=span.status.code == trace_pb2.Status.STATUS_CODE_ERROR,
+        events=[(event.name, _attributes(event.attributes)) for event in span.events],
+        cut_short=span.dropped_attributes_count > 0,
     )
 
 

@@ -6,20 +6,50 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from loopstop_detection import stamps
-from loopstop_detection.dialects import genai, langchain, openinference
+from loopstop_detection.dialects import (
+    agents_sdk,
+    early_genai,
+    events,
+    genai,
+    langchain,
+    openinference,
+    openllmetry,
+    vercel,
+)
 from loopstop_detection.dialects.attributes import count, name
 from loopstop_detection.findings import Finding, Stop
 from loopstop_detection.seals import read_seal
 from loopstop_detection.span import Span
 from loopstop_detection.step import Step
 
-DIALECTS: tuple[Callable[[Span, Step], bool], ...] = (genai.read, openinference.read)
+Dialect = Callable[[Span, Step], bool]
+
+# The first that knows a span reads it.
+DIALECTS: tuple[Dialect, ...] = (
+    agents_sdk.read,
+    genai.read,
+    vercel.read,
+    openinference.read,
+    openllmetry.read,
+    early_genai.read,
+)
+# Senders mix conventions, so each of these then adds what it can find.
+FILLERS: tuple[Callable[[Span, Step], None], ...] = (
+    openinference.fill,
+    early_genai.fill,
+    events.fill,
+    genai.fill,
+    agents_sdk.fill,
+)
+# Loopstop's library has judged its spans as these read them, and the server must agree with it.
+_STAMPED_DIALECTS: tuple[Dialect, ...] = (genai.read, openinference.read)
 
 _SESSION_KEYS = (
     stamps.SESSION,
     "session.id",
     "traceloop.association.properties.session_id",
     "traceloop.association.properties.thread_id",
+    "ai.telemetry.metadata.sessionId",
 )
 
 
@@ -37,7 +67,7 @@ def read_step(span: Span) -> Step:
         instrumentor=span.scope,
         # Identity is read from every span: often only a root or an HTTP span carries it.
         session=name(attributes, *_SESSION_KEYS),
-        user=name(attributes, stamps.USER, "enduser.id"),
+        user=name(attributes, stamps.USER, "enduser.id", "ai.telemetry.metadata.userId"),
         agent=name(attributes, stamps.AGENT, "agent.name"),
         state=name(attributes, stamps.STATE),
     )
@@ -45,12 +75,24 @@ def read_step(span: Span) -> Step:
         _read_stamps(span, step)
     # Content that is nested too deeply to read is left unknown.
     with suppress(RecursionError):
-        for read in DIALECTS:
-            if read(span, step):
-                break
+        if step.stamp:
+            any(read(span, step) for read in _STAMPED_DIALECTS)
+        else:
+            _read_foreign(span, step)
         if step.tool:
             langchain.unwrap(step)
     return step
+
+
+def _read_foreign(span: Span, step: Step) -> None:
+    # Pydantic AI gives each sub-agent a conversation of its own.
+    step.session = name(span.attributes, "pydantic_ai.root_conversation_id") or step.session
+    # Logfire sends a copy of each span as it starts.
+    if span.attributes.get("logfire.span_type") == "pending_span":
+        return
+    if any(read(span, step) for read in DIALECTS):
+        for fill in FILLERS:
+            fill(span, step)
 
 
 def _read_stamps(span: Span, step: Step) -> None:

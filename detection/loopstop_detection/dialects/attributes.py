@@ -1,10 +1,10 @@
 """Reading attributes whose types cannot be trusted."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from loopstop_detection.span import Attributes
-from loopstop_detection.text import canonical, digest, encodable, parse_json
+from loopstop_detection.text import HIDDEN, canonical, digest, encodable, is_placeholder, parse_json
 
 _MAX_COUNT = 2**40
 
@@ -32,6 +32,13 @@ def count(attributes: Attributes, *keys: str) -> int | None:
     return None
 
 
+def record(value: object) -> Mapping[str, Any]:
+    """An object that came either structured or as JSON text. Anything else is an empty one."""
+    if isinstance(value, str):
+        value = parse_json(value)
+    return value if isinstance(value, Mapping) else {}
+
+
 def records(value: object) -> list[Mapping[str, Any]]:
     """The objects in a list that came either structured or as JSON text."""
     if isinstance(value, str):
@@ -49,6 +56,12 @@ def numbered(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
             if index.isdecimal() and len(index) < 10:
                 found.setdefault(int(index), {})[rest] = value
     return [found[index] for index in sorted(found)]
+
+
+def words(parts: Iterable[object]) -> str:
+    """A message's text, which is hidden as a whole if any part of it is absent or hidden."""
+    texts = [HIDDEN if part is None else str(part) for part in parts]
+    return HIDDEN if any(map(is_placeholder, texts)) else "".join(texts)
 
 
 def media(part: object) -> str:
