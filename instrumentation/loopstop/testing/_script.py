@@ -13,7 +13,10 @@ class Call:
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
-    """What the model answers. It takes `seconds` to do so. Any `status` but 200 is an HTTP error."""
+    """What the model answers. Any `status` but 200 is an HTTP error.
+
+    It takes `seconds` to do so, which a stream spends after its first event.
+    """
 
     text: str = ""
     calls: Sequence[Call] = ()
@@ -33,17 +36,14 @@ def call(name: str, /, **arguments: Any) -> Reply:
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """A Chat Completions request, as the model received it."""
+    """A request. `body` is as it came, and `messages` are as in Chat Completions, whatever the API."""
 
     body: Mapping[str, Any]
+    messages: list[dict[str, Any]]
 
     @property
     def model(self) -> str:
         return str(self.body.get("model", ""))
-
-    @property
-    def messages(self) -> list[dict[str, Any]]:
-        return list(self.body.get("messages", ()))
 
     @property
     def prompt(self) -> str:
