@@ -2,11 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+UV := $(BIN)/uv --quiet
 
-.PHONY: help install demo bench test test-install lint format pins
+FRAMEWORKS := common crewai strands
+ENVIRONMENTS := $(VENV)/environments
+LOWEST := $(ENVIRONMENTS)/lowest
+TESTS_crewai := $(wildcard tests/frameworks/test_crewai*.py)
+TESTS_strands := $(wildcard tests/frameworks/test_strands*.py)
+TESTS_common := $(filter-out $(TESTS_crewai) $(TESTS_strands),$(wildcard tests/frameworks/test_*.py))
+TESTS_lowest := tests/frameworks/test_openai_client.py tests/frameworks/test_anthropic_client.py \
+	-k 'not tool_runner and not second_session'
+
+.PHONY: help install demo bench test test-install test-frameworks test-lowest lint format pins
 
 help: ## Show this list
-	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 15
+	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
 
 install: $(INSTALLED) ## Set up .venv, with Loopstop and its development tools
 
@@ -26,6 +36,24 @@ test: $(INSTALLED) ## Run the tests
 test-install: $(INSTALLED) ## Install from a wheel and from git, outside the checkout, and run each
 	$(BIN)/python -m pytest -m install $(ARGS)
 
+test-frameworks: $(FRAMEWORKS:%=test-frameworks-%) ## Run real frameworks, each set in an environment of its own
+
+test-frameworks-%: $(ENVIRONMENTS)/%/.installed
+	SERVER_PYTHON=$(abspath $(BIN))/python $(ENVIRONMENTS)/$*/bin/python -m pytest -n 2 $(TESTS_$*) $(ARGS)
+
+.PRECIOUS: $(ENVIRONMENTS)/%/.installed
+$(ENVIRONMENTS)/%/.installed: $(INSTALLED) constraints/%.txt
+	@$(UV) venv --clear --python $(BIN)/python $(@D)
+	@$(UV) pip install --python $(@D) --constraints constraints/$*.txt --group $* --editable .
+	@touch $@
+
+test-lowest: $(INSTALLED) ## Run the agent's library on the lowest versions that its install allows
+	@$(UV) venv --clear --python $(BIN)/python $(LOWEST)
+	@$(UV) pip install --python $(LOWEST) --resolution lowest-direct --editable '.[openai,anthropic]'
+	@$(UV) pip freeze --python $(LOWEST) --exclude-editable --no-config > $(LOWEST)/held.txt
+	@$(UV) pip install --python $(LOWEST) --constraints $(LOWEST)/held.txt --group harness
+	SERVER_PYTHON=$(abspath $(BIN))/python $(LOWEST)/bin/python -m pytest -n 2 $(TESTS_lowest) $(ARGS)
+
 bench: $(INSTALLED) ## Measure the engine's time and memory per step
 	$(BIN)/python benchmarks/engine.py
 
@@ -40,5 +68,8 @@ format: $(INSTALLED) ## Format the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-pins: ## Write constraints.txt from what is installed in .venv
+pins: ## Write constraints.txt from .venv, and resolve those of the frameworks
 	$(BIN)/python -m pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools > constraints.txt
+	for name in $(FRAMEWORKS); do \
+		$(UV) pip compile pyproject.toml --group $$name --no-header --no-annotate -o constraints/$$name.txt; \
+	done

@@ -6,8 +6,15 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+import loopstop
 from loopstop.testing import ScriptedModel
+from loopstop_detection import replay
+from loopstop_detection.dialects import read_step
+from loopstop_processor.otlp.files import read_file
 from tests.processes import LOOPSTOP, Server
+from tests.traces import DEFAULT
+
+_SETTINGS = ("ANTHROPIC_", "LOOPSTOP_", "OPENAI_API_", "OPENAI_BASE_", "OTEL_")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,7 +25,7 @@ def _own_environment():
     """No test reaches a server that it did not start, or hides a fault of the library."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("LOOPSTOP_", "OPENAI_", "OTEL_")) or name.lower().endswith("_proxy"):
+            if name.startswith(_SETTINGS) or name.lower().endswith("_proxy"):
                 patch.delenv(name)
         patch.setenv("LOOPSTOP_URL", "off")
         patch.setenv("LOOPSTOP_RAISE_FAULTS", "1")
@@ -84,3 +91,18 @@ def spawn():
         if process.poll() is None:
             process.terminate()
             process.wait(30)
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    """Starts Loopstop afresh. Calling the fixture flushes the recording, and gives its reports."""
+    path = tmp_path / "trace.pb"
+    loopstop.init(record=path, service="tests")
+
+    def reports():
+        loopstop.init(service="tests")
+        steps = [read_step(received.span) for received in read_file(path, pytest.fail).spans]
+        return list(replay.analyze(steps, DEFAULT))
+
+    yield reports
+    loopstop.init(service="tests")

@@ -8,15 +8,20 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import requests
+import uvicorn
 
 from tests import traces
 
 ROOT = Path(__file__).parent.parent
 LOOPSTOP = [sys.executable, "-m", "loopstop_cli"]
+# A framework's environment has the plain install, and borrows the server from another.
+SERVER = [os.environ.get("SERVER_PYTHON") or sys.executable, "-m", "loopstop_cli"]
 AGENT = [sys.executable, str(ROOT / "examples" / "agent.py")]
 SENTENCE = "Loopstop stopped this agent: search_web ran 5 times with the same arguments and result."
 
@@ -65,6 +70,20 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@contextmanager
+def serving(app):
+    """Serves an ASGI app from this process, and gives its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join(60)
+
+
 class Server:
     def __init__(self, folder, *options, env=None):
         self.data, self.log = folder / "data", folder / "server.log"
@@ -77,7 +96,7 @@ class Server:
         command = ["serve", "--port", self.port, "--grpc-port", 0, "--data", self.data, *self.options]
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [*LOOPSTOP, *map(str, command)],
+                [*SERVER, *map(str, command)],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,

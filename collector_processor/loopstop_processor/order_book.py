@@ -90,6 +90,7 @@ class OrderBook:
             created_at=now,
             expires_at=None if seconds is None else now + timedelta(seconds=seconds),
             finding=finding.id if finding else None,
+            detector=finding.detector if finding else None,
             runs=finding.runs if finding else (),
         )
         with self._disk():

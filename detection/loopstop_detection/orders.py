@@ -60,6 +60,7 @@ class Order(BaseModel):
     created_at: AwareDatetime
     expires_at: AwareDatetime | None = None
     finding: str | None = Field(None, description="The finding that led to it. An operator's order has none.")
+    detector: str | None = Field(None, description="The detector that made that finding.")
     runs: tuple[str, ...] = Field((), description="If any are named, the order reaches these runs only.")
 
     def stands(self, now: datetime) -> bool:

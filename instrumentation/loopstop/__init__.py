@@ -4,6 +4,6 @@ Call `loopstop.init()`, or change nothing and start the agent with `loopstop run
 """
 
 from loopstop._internal.api import Session, context_headers, init, session, tool
-from loopstop._internal.errors import AgentKilled
+from loopstop._internal.errors import AgentKilled, BudgetExceeded
 
-__all__ = ["AgentKilled", "Session", "context_headers", "init", "session", "tool"]
+__all__ = ["AgentKilled", "BudgetExceeded", "Session", "context_headers", "init", "session", "tool"]

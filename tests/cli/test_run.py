@@ -70,17 +70,6 @@ def test_a_script_that_swallows_the_kill_forever_still_ends(scripted):
     assert (done.returncode, done.stderr, len(model.requests)) == (3, SENTENCE + "\n", 5)
 
 
-def test_without_the_instrumentor_it_says_so_and_still_stops_the_loop(scripted):
-    hidden = python(f"""
-        import runpy, sys
-        sys.modules["opentelemetry.instrumentation.genai.openai"] = None
-        runpy.run_path({AGENT[1]!r}, run_name="__main__")
-    """)
-    model = scripted(LOOP)
-    warning, sentence = loopstop("run", "--", *hidden, env=model.environment).stderr.splitlines()
-    assert ("`openai` extra" in warning, sentence, len(model.requests)) == (True, SENTENCE, 5)
-
-
 def test_the_hosts_own_tracing_goes_on_and_gets_no_content(scripted, tmp_path):
     host = python(f"""
         import runpy

@@ -3,12 +3,6 @@ import json
 import pytest
 from openai import OpenAI
 
-import loopstop
-from loopstop_detection import replay
-from loopstop_detection.dialects import read_step
-from loopstop_processor.otlp.files import read_file
-from tests.traces import DEFAULT
-
 
 class HandWrittenAgent:
     """A tool loop over the real client, which can be asked one thing after another."""
@@ -43,15 +37,5 @@ def agent():
 
 
 @pytest.fixture(autouse=True)
-def recorded(tmp_path):
-    """Starts Loopstop afresh. Calling the fixture flushes the recording, and gives its reports."""
-    path = tmp_path / "trace.pb"
-    loopstop.init(record=path, service="tests")
-
-    def reports():
-        loopstop.init(service="tests")
-        steps = [read_step(received.span) for received in read_file(path, pytest.fail).spans]
-        return list(replay.analyze(steps, DEFAULT))
-
-    yield reports
-    loopstop.init(service="tests")
+def _started_afresh(recorded):
+    pass

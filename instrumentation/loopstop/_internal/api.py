@@ -47,6 +47,8 @@ def init(
         mask: Regular expressions for more secrets to mask.
         signing_key: Makes masks and hashes agree between processes. By default, each has a random one.
     """
+    if lifecycle.is_disabled():
+        return
     from loopstop._internal import recording
     from loopstop._internal.settings import read_settings
 
@@ -69,6 +71,8 @@ class Session:
         self._close: Callable[[BaseException | None], None] | None = None
 
     def __enter__(self) -> Self:
+        if lifecycle.is_disabled():
+            return self
         with shielded("opening a session"):
             from loopstop._internal.conversations import current_scope
             from loopstop._internal.scopes import open_block
@@ -126,7 +130,7 @@ def context_headers() -> dict[str, str]:
     with shielded("making headers"):
         from loopstop._internal.scopes import to_headers
 
-        return to_headers(lifecycle.runtime())
+        return {} if lifecycle.is_disabled() else to_headers(lifecycle.runtime())
     return {}
 
 
@@ -149,10 +153,9 @@ def tool(function: Callable[..., Any] | None = None, /, *, name: str | None = No
 
         @functools.wraps(function)
         async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-            with shielded("waiting for orders"):
-                await lifecycle.runtime().gate.await_orders_async()
+            await lifecycle.await_orders()
             call = _start_tool(tool_name, function, args, kwargs)
-            with call.running():
+            with call.running(awaited=True):
                 call.returned(result := await function(*args, **kwargs))
             return result
 
@@ -162,12 +165,9 @@ def tool(function: Callable[..., Any] | None = None, /, *, name: str | None = No
 
 
 def _start_tool(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> "ToolCall":
-    from loopstop._internal.tool_call import ToolCall
+    from loopstop._internal.tool_call import ToolCall, ToolUse
 
-    call = ToolCall()
-    with shielded("starting a tool call"):
-        call.start(lifecycle.runtime(), name, _named_arguments(function, args, kwargs))
-    return call
+    return ToolCall(lambda: ToolUse(name, _named_arguments(function, args, kwargs), by_framework=False))
 
 
 def _named_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any] | None:

@@ -1,14 +1,18 @@
 """This process's sessions, the conversations in them, and how a request finds its own."""
 
+import math
 import secrets
+import sys
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from opentelemetry.trace import SpanContext
 
+from loopstop._internal.errors import AgentKilled
 from loopstop_detection.continuations import Continuations
 from loopstop_detection.findings import Finding
 from loopstop_detection.messages import History, Links, Message, ToolCall, Turn
@@ -21,6 +25,8 @@ from loopstop_detection.text import digest
 
 MAX_IDLE = 1024
 _RUNS = 64
+_CALLS = 256
+_CONVERSATIONS = 1024
 _STOPS_BEFORE_A_PAUSE = 2
 
 
@@ -47,6 +53,12 @@ class LocalSession:
         self.last_refusal = ""
         # By the digest of their prompts, so that a job cannot slip past its kill by starting over.
         self.refused_runs: Recent[int, str] = Recent(_RUNS)
+        self.traced_calls: Recent[str, None] = Recent(_CALLS)
+        self.era: object = None
+
+    def note_traced(self, call_id: str) -> None:
+        if call_id:
+            self.traced_calls[call_id] = None
 
     def latch(self, finding: Finding) -> None:
         if not finding.runs:
@@ -60,9 +72,12 @@ class LocalSession:
 
 @dataclass
 class Block:
-    """A `session()` block. While it is open, it can turn an Unwind back into AgentKilled."""
+    """A `session()` block or a framework's entry point. While open, it turns an Unwind into AgentKilled."""
 
+    # The framework's agent, if it is one's entry point.
+    owner: object = None
     open: bool = True
+    refusal: AgentKilled | None = None
 
 
 @dataclass(eq=False)
@@ -78,7 +93,23 @@ class Scope:
     block: Block | None = None
     # How many agents stand above this one. The path is cut short, and this is not. -1 is outside any.
     depth: int = -1
-    conversations: deque["Conversation"] = field(default_factory=lambda: deque(maxlen=64))
+    conversations: deque["Conversation"] = field(default_factory=deque)
+    one_conversation: bool = False
+    # The tool that is running here, and whether it is a framework's, which may go on to call a guarded one.
+    tool: str = ""
+    wraps_function: bool = False
+
+    def add(self, conversation: "Conversation") -> None:
+        # The first is kept: it is the agent's own.
+        if len(self.conversations) >= _CONVERSATIONS:
+            del self.conversations[1]
+        self.conversations.append(conversation)
+
+    def take_wrapper_of(self, tool: str) -> bool:
+        """Whether a call of this tool is the same one that opened this scope. That is so at most once."""
+        same = self.wraps_function and self.tool == tool
+        self.wraps_function &= not same
+        return same
 
 
 @dataclass(eq=False)
@@ -118,6 +149,12 @@ class Conversation:
     def subject(self, service: str) -> Subject:
         return Subject(self.session.id, self.run, self.agent_path, service, self.user)
 
+    def note_running(self, tool: str, call_id: str) -> None:
+        asked = [call.id for call in self.asked if call.name == tool][self.ran[tool] :]
+        self.session.note_traced(call_id or (asked[0] if asked else ""))
+        self.awaited[tool] -= 1
+        self.ran[tool] += 1
+
     def join_run(self, run: str) -> None:
         if run != self.run:
             self.run, self.refusals = run, 0
@@ -125,6 +162,18 @@ class Conversation:
 
 current_scope: ContextVar[Scope | None] = ContextVar("loopstop_scope", default=None)
 _latest: ContextVar[Conversation | None] = ContextVar("loopstop_conversation", default=None)
+
+
+@contextmanager
+def within(scope: Scope | None) -> Iterator[None]:
+    outer, latest = current_scope.get(), _latest.get()
+    current_scope.set(scope)
+    try:
+        yield
+    finally:
+        # Not `reset`, which raises where a framework leaves the block in another context.
+        current_scope.set(outer)
+        _latest.set(latest)
 
 
 class Conversations:
@@ -136,6 +185,9 @@ class Conversations:
         self._sessions: WeakValueDictionary[str, LocalSession] = WeakValueDictionary()
         self._named: Recent[str, LocalSession] = Recent(MAX_IDLE)
         self._open_ends: Continuations[Conversation] = Continuations(MAX_IDLE)
+        self._kept_replies: Recent[str, Message] = Recent(MAX_IDLE)
+        # Counts the times that `init()` was called again.
+        self.fresh_starts = 0
 
     def holds(self, session_id: str) -> bool:
         return session_id in self._sessions
@@ -155,16 +207,33 @@ class Conversations:
         for session in list(self._sessions.values()):
             session.stream, session.sequence = new_id(), 0
 
-    def for_request(self, turn: Turn, newest: object) -> Conversation:
+    def keep_reply(self, names: Sequence[str], reply: Message) -> None:
+        for name in names:
+            self._kept_replies[name] = reply
+
+    def with_kept_reply(self, follows: str, messages: Sequence[Message]) -> Sequence[Message]:
+        """A request that leaves its history to the provider, with the reply that it answers put back."""
+        reply = self._kept_replies.get(follows)
+        if reply is None or any(message.role == "assistant" for message in messages):
+            return messages
+        system = sum(message.role == "system" for message in messages[:1])
+        return [*messages[:system], reply, *messages[system:]]
+
+    def for_request(self, turn: Turn, follows: str, newest: object) -> Conversation:
         """The conversation that this request goes on with, or a new one."""
         scope = current_scope.get()
         links = (
-            _retry(turn.history, newest),
+            *([] if newest is None else [_retry(turn.history, newest)]),
+            *([digest("follows", follows)] if follows else []),
             *turn.continues,
             *([_after(turn.earlier)] if turn.last_reply else []),
             _after(turn.shorter),
         )
         conversation = self._open_ends.claim(_within(scope, links))
+        if conversation is None and scope and scope.one_conversation and scope.conversations:
+            # A request with no history is a check or a summary on the side, unless it is the first.
+            main = scope.conversations[0]
+            conversation = main if turn.last_reply or not main.requests else None
         if conversation is None:
             conversation = self.begin(scope)
             if turn.answers and not (scope and scope.run):
@@ -172,10 +241,26 @@ class Conversations:
         elif turn.history != conversation.history:
             conversation.continued = True
         conversation.scope, conversation.newest = scope, newest
+        conversation.agent_path = scope.agent_path if scope else conversation.agent_path
         if scope and conversation not in scope.conversations:
-            scope.conversations.append(conversation)
+            scope.add(conversation)
         _latest.set(conversation)
         return conversation
+
+    def start_run(self, conversation: Conversation, prompt: str | None, idle_ns: int) -> None:
+        """At an entry point. With no prompt the agent is resumed, which is a new run only after a pause."""
+        session = conversation.session
+        if prompt is None and self._has_paused(session, idle_ns):
+            session.run = ""
+        self.choose_run(conversation, prompt, idle_ns, aside=False)
+        session.run = session.run or conversation.run
+        conversation.join_run(session.run)
+
+    def _has_paused(self, session: LocalSession, idle_ns: int) -> bool:
+        """Running a notebook's cell, or `init()`, again is a person's doing, as a pause is."""
+        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        before, session.era = session.era, (self.fresh_starts, getattr(shell, "execution_count", None))
+        return idle_ns >= session.prompts.pause_ns or before != session.era
 
     def choose_run(self, conversation: Conversation, prompt: str | None, idle_ns: int, aside: bool) -> None:
         scope, session = conversation.scope, conversation.session
@@ -184,7 +269,8 @@ class Conversations:
             return
         if not prompt:
             return
-        if idle_ns >= session.prompts.pause_ns:
+        if self._has_paused(session, idle_ns):
+            idle_ns = max(idle_ns, math.ceil(session.prompts.pause_ns))
             session.refused_runs.clear()
             conversation.stops = 0
         elif conversation.refusals and _is_comeback(conversation, prompt):
@@ -196,9 +282,12 @@ class Conversations:
             session.run = refused or (new_id() if starts else session.run)
             conversation.join_run(session.run)
 
-    def leave_answered(self, conversation: Conversation, turn: Turn, reply: Message | None) -> int:
+    def leave_answered(
+        self, conversation: Conversation, turn: Turn, reply: Message | None, names: Sequence[str] = ()
+    ) -> int:
         """Leave a conversation for its next request to find. Returns a ticket for `withdraw`."""
         links = turn.history.links(reply) if reply else ()
+        links += tuple(digest("follows", name) for name in names)
         if turn.newest:
             # For where the reply is not known yet, or is sent back changed or not at all.
             links += (_after(turn.history),)
@@ -213,9 +302,6 @@ class Conversations:
 
     def withdraw(self, ticket: int) -> bool:
         return self._open_ends.withdraw(ticket) is not None
-
-    def in_scope(self) -> Conversation | None:
-        return self.here() if current_scope.get() else None
 
     def here(self, tool: str | None = None) -> Conversation | None:
         """The conversation that the calling code is working for, if that can be told."""
@@ -233,7 +319,7 @@ class Conversations:
         # What no model asked for, after a conversation has ended in a kill, is the start of something else.
         if not candidates or (candidates[-1].requests and candidates[-1].refusals):
             candidates.append(self.begin(scope))
-            scope.conversations.append(candidates[-1])
+            scope.add(candidates[-1])
             _latest.set(candidates[-1])
         return candidates[-1]
 

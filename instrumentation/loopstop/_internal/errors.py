@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("loopstop")
 
+_BUDGET = "budget_"
 _told: set[str] = set()
 
 
@@ -42,8 +43,24 @@ class AgentKilled(Exception):
         return f"Loopstop stopped this agent: {self.reason}{end}"
 
 
+class BudgetExceeded(AgentKilled):
+    """The kill came from a budget of the policy."""
+
+    __module__ = "loopstop"
+
+    @property
+    def limit(self) -> str:
+        """The budget's key in the policy, such as `steps` or `dollars`."""
+        cause = self.finding or self.order
+        return (cause.detector or "").removeprefix(_BUDGET) if cause else ""
+
+
+def kill_for(cause: "Finding | Order") -> type[AgentKilled]:
+    return BudgetExceeded if (cause.detector or "").startswith(_BUDGET) else AgentKilled
+
+
 class Unwind(BaseException):
-    """Passes the `except Exception` of an agent that swallows AgentKilled and tries again without end."""
+    """Passes the `except Exception` of a framework, or of an agent that swallows AgentKilled without end."""
 
     def __init__(self, killed: AgentKilled) -> None:
         super().__init__(killed)

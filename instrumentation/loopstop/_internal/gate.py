@@ -3,9 +3,12 @@
 import asyncio
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
 
 from loopstop._internal.conversations import Conversation, current_scope
-from loopstop._internal.errors import AgentKilled, Unwind, logger
+from loopstop._internal.errors import AgentKilled, Unwind, kill_for, logger, shielded
 from loopstop._internal.journal import Journal
 from loopstop._internal.link import Link
 from loopstop._internal.settings import Settings
@@ -18,6 +21,8 @@ from loopstop_detection.text import printable
 # More than a retry decorator uses, so that only a loop with no end of its own meets an Unwind.
 REFUSALS_BEFORE_UNWIND = 10
 _STOPS_A_SECOND = 20
+
+OnKill = Callable[[AgentKilled], None]
 
 
 class Gate:
@@ -35,6 +40,7 @@ class Gate:
         self._link = link
         self._owns_process = owns_process
         self._refused: Recent[tuple[int, str], int] = Recent(16)
+        self._watches: dict[OnKill, Conversation | None] = {}
 
     def await_orders(self) -> None:
         if self._link and (seconds := self._link.seconds_to_wait()):
@@ -53,18 +59,62 @@ class Gate:
         """Raise if this work is to stop. With no conversation, only orders on the whole process apply."""
         with self._lock:
             killed = self._verdict(conversation)
-            if killed is None:
-                return
-            if conversation is None:
-                if not self._is_flood(killed):
-                    self._acknowledge(killed)
-                raise killed
-            news = self._record(conversation, killed)
+        if killed:
+            self.refuse(conversation, killed)
+
+    def refuse(self, conversation: Conversation | None, killed: AgentKilled) -> NoReturn:
+        self._tell(conversation, killed)
+        scope = current_scope.get()
+        block = scope.block if scope and scope.block and scope.block.open else None
+        if block and block.owner is not None:
+            block.refusal = block.refusal or killed
+            raise Unwind(killed) from None
+        owns_thread = self._owns_process and threading.current_thread() is threading.main_thread()
+        if conversation and conversation.refusals > REFUSALS_BEFORE_UNWIND and (block or owns_thread):
+            raise Unwind(killed) from None
+        raise killed from None
+
+    def refusal(self, conversation: Conversation | None) -> AgentKilled | None:
+        """Like `check`, for a caller that raises the kill itself."""
+        with self._lock:
+            killed = self._verdict(conversation)
+        if killed:
+            self._tell(conversation, killed)
+        return killed
+
+    @contextmanager
+    def watching(self, conversation: Conversation | None, on_kill: OnKill) -> Iterator[None]:
+        """If this work is killed before the block ends, `on_kill` is called once, from any thread."""
+        with self._lock:
+            self._watches[on_kill] = conversation
+            self._alert(on_kill)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._watches.pop(on_kill, None)
+
+    def reconsider(self) -> None:
+        """A finding or an order has come, which may reach work that is waiting."""
+        with self._lock:
+            for on_kill in list(self._watches):
+                self._alert(on_kill)
+
+    def _alert(self, on_kill: OnKill) -> None:
+        with shielded("cutting off a call"):
+            killed = self._verdict(self._watches[on_kill]) if on_kill in self._watches else None
+            # An outage refuses new work, but lets what has begun end.
+            if killed and (killed.finding or killed.order):
+                del self._watches[on_kill]
+                on_kill(killed)
+
+    def _tell(self, conversation: Conversation | None, killed: AgentKilled) -> None:
+        with self._lock:
+            if conversation is None and not self._is_flood(killed):
+                self._acknowledge(killed)
+            news = conversation and self._record(conversation, killed)
         if news:
             logger.warning("%s", killed)
-        if conversation.refusals > REFUSALS_BEFORE_UNWIND and self._unwind_is_caught():
-            raise Unwind(killed)
-        raise killed
 
     def _verdict(self, conversation: Conversation | None) -> AgentKilled | None:
         service = self._settings.service
@@ -72,12 +122,12 @@ class Gate:
             conversation.subject(service) if conversation else Subject(agent_path=(service,), service=service)
         )
         if conversation and (finding := conversation.session.kill_on(conversation.run)):
-            return AgentKilled(finding.message, session_id=subject.session, finding=finding)
+            return kill_for(finding)(finding.message, session_id=subject.session, finding=finding)
         for order in self._link.feed.reaching(subject) if self._link else ():
             # Observing is about loops. A person's order holds whatever the mode.
             if order.finding is None or not self._settings.observes(subject.agent_path[-1]):
                 by = "" if order.finding else f" (ordered by {order.author})"
-                return AgentKilled(printable(order.reason + by), session_id=subject.session, order=order)
+                return kill_for(order)(printable(order.reason + by), session_id=subject.session, order=order)
         if self._settings.fail_closed and not (self._link and self._link.feed.connected):
             return AgentKilled("its server is away, and it is set to fail closed", session_id=subject.session)
         return None
@@ -114,8 +164,3 @@ class Gate:
     def _acknowledge(self, killed: AgentKilled) -> None:
         if self._link and killed.order:
             self._link.acknowledge(killed.order, "stopped", killed.session_id)
-
-    def _unwind_is_caught(self) -> bool:
-        if (scope := current_scope.get()) and scope.block and scope.block.open:
-            return True
-        return self._owns_process and threading.current_thread() is threading.main_thread()

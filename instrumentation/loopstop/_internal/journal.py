@@ -21,7 +21,6 @@ from loopstop_detection.step import Step
 from loopstop_detection.text import encodable
 
 Sink = Callable[[ReadableSpan, Step], None]
-OnStep = Callable[[Step], None]
 
 
 class Journal:
@@ -30,21 +29,15 @@ class Journal:
         self._resource = resource
         self._sink = sink
         self._enforce = enforce
-        self._waiting: deque[tuple[Conversation, str, ReadableSpan, int | None, OnStep | None]] = deque()
+        self._waiting: deque[tuple[Conversation, str, ReadableSpan]] = deque()
         self._writing = False
+        self.on_kill: Callable[[], None] = lambda: None
 
-    def add(
-        self,
-        conversation: Conversation,
-        run: str,
-        span: ReadableSpan,
-        end_ns: int | None = None,
-        on_step: OnStep | None = None,
-    ) -> None:
+    def add(self, conversation: Conversation, run: str, span: ReadableSpan) -> None:
         with self._lock:
             # A finding adds a span of its own, and the garbage collector can end a stream's span at any
             # point. Either waits its turn rather than enter the engine halfway through a step.
-            self._waiting.append((conversation, run, span, end_ns, on_step))
+            self._waiting.append((conversation, run, span))
             if self._writing:
                 return
             self._writing = True
@@ -60,25 +53,19 @@ class Journal:
         name: str,
         attributes: Mapping[str, Any],
         start_ns: int | None = None,
+        end_ns: int | None = None,
     ) -> None:
-        """Add a span that ends now."""
+        """Add a span that is over already."""
         run, scope = conversation.run, conversation.scope
         parent = conversation.reply_span or (scope.parent if scope else None)
         routed = tracing.span_context(parent, lambda span: self.add(conversation, run, span))
-        tracing.tracer().start_span(name, routed, attributes=attributes, start_time=start_ns).end()
+        tracing.tracer().start_span(name, routed, attributes=attributes, start_time=start_ns).end(end_ns)
 
-    def _write(
-        self,
-        conversation: Conversation,
-        run: str,
-        span: ReadableSpan,
-        end_ns: int | None,
-        on_step: OnStep | None,
-    ) -> None:
+    def _write(self, conversation: Conversation, run: str, span: ReadableSpan) -> None:
         session = conversation.session
         session.sequence += 1
         session.active_ns = time.time_ns()
-        stamped = self._stamped(conversation, run, span, end_ns)
+        stamped = self._stamped(conversation, run, span)
         step = read_step(_engine_span(stamped))
         try:
             findings = session.engine.observe(step)
@@ -87,12 +74,8 @@ class Journal:
             self._sink(stamped, step)
         for finding in findings:
             self._found(conversation, finding)
-        if on_step:
-            on_step(step)
 
-    def _stamped(
-        self, conversation: Conversation, run: str, span: ReadableSpan, end_ns: int | None
-    ) -> ReadableSpan:
+    def _stamped(self, conversation: Conversation, run: str, span: ReadableSpan) -> ReadableSpan:
         attributes = {
             **(span.attributes or {}),
             **({stamps.USER: conversation.user} if conversation.user else {}),
@@ -117,7 +100,7 @@ class Journal:
             if status.description
             else status,
             start_time=span.start_time,
-            end_time=end_ns or span.end_time,
+            end_time=span.end_time,
             instrumentation_scope=span.instrumentation_scope,
         )
 
@@ -126,6 +109,7 @@ class Journal:
         stops = self._enforce and finding.stops
         if stops:
             session.latch(finding)
+            self.on_kill()
         if finding.id in session.told:
             return
         session.told[finding.id] = None

@@ -11,7 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from loopstop._internal import adapters
-from loopstop._internal.errors import warn_once
+from loopstop._internal.errors import shielded, warn_once
 
 if TYPE_CHECKING:
     from loopstop._internal.runtime import Runtime
@@ -31,9 +31,24 @@ class _Process:
 _process = _Process()
 
 
+def is_disabled() -> bool:
+    return flag("LOOPSTOP_DISABLED")
+
+
+def flag(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+
+
 def own_process() -> None:
     _process.owned = True
     _install()
+
+
+async def await_orders() -> None:
+    """Called before a gate on an event loop, which the gate's own wait would hold up."""
+    with shielded("waiting for orders"):
+        if not is_disabled():
+            await runtime().gate.await_orders_async()
 
 
 def configure(settings: "Settings") -> None:
@@ -41,6 +56,8 @@ def configure(settings: "Settings") -> None:
         if settings != _process.settings:
             _close()
             _process.settings, _process.runtime, _process.before_fork = settings, None, None
+        elif _process.runtime:
+            _process.runtime.conversations.fresh_starts += 1
     runtime()
 
 

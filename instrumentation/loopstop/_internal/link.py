@@ -28,6 +28,7 @@ class Link:
         self._process = process
         self._holds_session = holds_session
         self._wait_until: float | None = None
+        self.on_order: Callable[[], None] = lambda: None
         # A connection and a thread each, so that no order or acknowledgement queues behind spans.
         self._span_client = Client(settings.url, settings.token)
         self._control_client = Client(settings.url, settings.token)
@@ -73,6 +74,7 @@ class Link:
             match.session is None or self._holds_session(match.session)
         ):
             self.acknowledge(order, "received")
+        self.on_order()
 
     def _send_spans(self, batch: list[Outgoing]) -> bool:
         if self._settings.url_is_default:

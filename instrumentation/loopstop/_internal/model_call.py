@@ -1,81 +1,96 @@
 """One model request on its way through the gate."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 from opentelemetry import trace
-from opentelemetry.sdk.trace import ReadableSpan
 
 from loopstop._internal import tracing
 from loopstop._internal.content import tool_attributes
-from loopstop._internal.errors import shielded
+from loopstop._internal.cut_off import cancelled_by_a_kill
+from loopstop._internal.errors import kill_within, shielded
+from loopstop._internal.exchange import Answer, Request, model_attributes
 from loopstop._internal.runtime import Runtime
 from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn
-from loopstop_detection.step import Step
 
-in_flight: ContextVar["ModelCall | None"] = ContextVar("loopstop_model_call", default=None)
+# Where a framework's model is at work, the calls that are traced inside it are listed here.
+traced_within: ContextVar["list[None] | None"] = ContextVar("loopstop_traced_within", default=None)
 
 
 class ModelCall:
-    def __init__(self, runtime: Runtime, messages: Sequence[Message], newest: object) -> None:
-        """Show the engine what this request brings: a plain loop's last result exists nowhere else.
+    """Call `admit` before the request leaves, and then one of `answered` and `failed`."""
 
-        `newest` is the host's own object for the last message.
-        """
-        self._runtime = runtime
-        self._turn = turn = Turn.of(messages)
-        self._reply: Message | None = None
+    def __init__(self, runtime: Runtime, request: Request, start_ns: int | None = None) -> None:
+        """Show the engine what this request brings: a plain loop's last result exists nowhere else."""
+        self.runtime = runtime
+        self._request = request
         self._returned_ns: int | None = None
         self._ticket: int | None = None
+        self.is_over = False
+        if (traced := traced_within.get()) is not None:
+            traced.append(None)
         runtime.gate.await_orders()
+        self._start_ns = start_ns or time.time_ns()
+        conversations = runtime.conversations
         with runtime.lock:
             runtime.catch_up()
-            self._conversation = conversation = runtime.conversations.for_request(turn, newest)
-            idle_ns = time.time_ns() - conversation.session.active_ns
+            request.messages = conversations.with_kept_reply(request.follows, request.messages)
+            self._turn = Turn.of(request.messages)
+            self.conversation = conversation = conversations.for_request(
+                self._turn, request.follows, request.newest
+            )
+            idle_ns = self._start_ns - conversation.session.active_ns
             answers, prompt = self._news()
             self._note_tool_calls(answers)
-            runtime.conversations.choose_run(conversation, prompt, idle_ns, aside=bool(answers))
+            conversations.choose_run(conversation, prompt, idle_ns, aside=bool(answers))
             conversation.requests += 1
             self._number, self._run = conversation.requests, conversation.run
-        host_span = trace.get_current_span().get_span_context()
-        parent = (
-            conversation.scope.parent if conversation.scope else host_span if host_span.is_valid else None
-        )
-        # The instrumentor's span is to be started in this context.
-        self.context = tracing.span_context(parent, self._span_ended)
+        self._parent = conversation.scope.parent if conversation.scope else tracing.host_span()
 
     def check(self) -> None:
         with shielded("checking for a kill"):
-            self._runtime.gate.check(self._conversation)
+            self.runtime.gate.check(self.conversation)
 
-    @contextmanager
-    def sending(self, streamed: bool) -> Iterator[None]:
-        """Refuse the request, or let the block send it. A reply that comes after a kill is withheld."""
-        token = in_flight.set(self)
+    def admit(self) -> None:
+        """Like `check`, but after a refusal the conversation waits for this request to be tried again."""
         try:
             self.check()
-            yield
-            if not streamed:
-                self.check()
         except BaseException:
-            with shielded("noting a failed request"), self._runtime.lock:
-                self._conversation.asked = ()
-                self._conversation.awaited.clear()
-                self._runtime.conversations.leave_unanswered(self._conversation, self._turn)
+            self.is_over = True
+            self.runtime.when_free(self._leave_unanswered)
             raise
-        finally:
-            in_flight.reset(token)
-        with shielded("noting a reply"), self._runtime.lock:
-            self._returned_ns = self._conversation.replied_ns = time.time_ns()
-            self._ticket = self._runtime.conversations.leave_answered(
-                self._conversation, self._turn, self._reply
-            )
+
+    def cut_off(self) -> AbstractContextManager[None]:
+        return cancelled_by_a_kill(self.runtime.gate, self.conversation)
+
+    def began(self) -> None:
+        """A stream has begun. Its reader may go on to the next request and never finish it."""
+        with shielded("noting a reply"), self.runtime.lock:
+            self._returned_ns = self.conversation.replied_ns = time.time_ns()
+            self._ticket = self.runtime.conversations.leave_answered(self.conversation, self._turn, None)
+
+    def answered(self, answer: Answer) -> None:
+        if not self.is_over:
+            self.is_over = True
+            with shielded("noting a reply"):
+                self.runtime.when_free(lambda: self._note_answer(answer))
+
+    def failed(self, error: BaseException, answer: Answer | None = None) -> None:
+        """`answer` is as much as had come."""
+
+        def note() -> None:
+            self._write_span(answer or Answer(), type(kill_within(error) or error).__qualname__)
+            self._leave_unanswered()
+
+        if not self.is_over:
+            self.is_over = True
+            with shielded("noting a failed request"):
+                self.runtime.when_free(note)
 
     def _news(self) -> tuple[list[tuple[ToolCall, ToolResult]], str | None]:
         """The tool results and the prompt that this request brings. A retry brings no results."""
-        conversation, turn = self._conversation, self._turn
+        conversation, turn = self.conversation, self._turn
         if turn.continues != conversation.answered:
             return turn.answers, turn.prompt
         if len(conversation.asked) == 1 and turn.shorter == conversation.history and turn.newest:
@@ -86,36 +101,63 @@ class ModelCall:
 
     def _note_tool_calls(self, answers: list[tuple[ToolCall, ToolResult]]) -> None:
         """Give a span to each call that had none."""
-        conversation = self._conversation
+        conversation, traced = self.conversation, self.conversation.session.traced_calls
+        own = {call.id for call in conversation.asked}
         for call, result in answers:
             if conversation.ran[call.name]:
                 conversation.ran[call.name] -= 1
-                continue
-            attributes = tool_attributes(call.name, call.id, call.arguments, result.content)
-            start_ns = conversation.replied_ns or None
-            self._runtime.journal.note(conversation, f"execute_tool {call.name}", attributes, start_ns)
+            # Agents that share one history each send back the calls that the other made.
+            elif call.id in own or call.id not in traced or (conversation.requests and not own):
+                attributes = tool_attributes(call.name, call.id, call.arguments, result.content)
+                times = (conversation.replied_ns or self._start_ns, self._start_ns)
+                self.runtime.journal.note(conversation, f"execute_tool {call.name}", attributes, *times)
+                conversation.session.note_traced(call.id)
         conversation.history, conversation.answered = self._turn.history, self._turn.continues
         conversation.asked = ()
         conversation.ran.clear()
         conversation.awaited.clear()
 
-    def _span_ended(self, span: ReadableSpan) -> None:
-        self._runtime.when_free(lambda: self._note_span(span))
+    def _note_answer(self, answer: Answer) -> None:
+        conversation, conversations = self.conversation, self.runtime.conversations
+        self._write_span(answer)
+        if answer.reply and conversation.requests == self._number:
+            conversation.asked = answer.reply.calls
+            conversation.awaited.update(call.name for call in answer.reply.calls)
+        if self._ticket is None or conversations.withdraw(self._ticket):
+            names = self._names_for(answer.reply, answer.id)
+            self._ticket = conversations.leave_answered(conversation, self._turn, answer.reply, names)
 
-    def _note_span(self, span: ReadableSpan) -> None:
-        conversation = self._conversation
-        if conversation.requests != self._number:
-            # A stream that was left unread ends when it is collected. That delay is not model time.
-            self._runtime.journal.add(conversation, self._run, span, end_ns=self._returned_ns)
-            return
-        conversation.reply_span = span.context
-        self._runtime.journal.add(conversation, self._run, span, on_step=self._heard)
+    def _names_for(self, reply: Message | None, answer_id: str) -> list[str]:
+        """What a next request may call this reply, if it leaves the history to the provider."""
+        names = [name for name in (answer_id, self._request.follows) if name] if self._request.kept else []
+        if reply:
+            self.runtime.conversations.keep_reply(names, reply)
+        return names
 
-    def _heard(self, step: Step) -> None:
-        self._reply = step.reply
-        if step.reply:
-            self._conversation.asked, self._conversation.replied_ns = step.reply.calls, step.end_ns
-            self._conversation.awaited.update(call.name for call in step.reply.calls)
-        conversations = self._runtime.conversations
-        if self._ticket is not None and conversations.withdraw(self._ticket):
-            self._ticket = conversations.leave_answered(self._conversation, self._turn, self._reply)
+    def _leave_unanswered(self) -> None:
+        conversation, conversations = self.conversation, self.runtime.conversations
+        if conversation.requests == self._number:
+            conversation.asked = ()
+            conversation.awaited.clear()
+            conversations.leave_unanswered(conversation, self._turn)
+
+    def _write_span(self, answer: Answer, error: str = "") -> None:
+        conversation, request = self.conversation, self._request
+        is_latest = conversation.requests == self._number
+        # A stream that was left unread ends when it is collected. That delay is not model time.
+        end_ns = (not is_latest and self._returned_ns) or time.time_ns()
+        routed = tracing.span_context(
+            self._parent, lambda span: self.runtime.journal.add(conversation, self._run, span)
+        )
+        span = tracing.tracer().start_span(
+            f"chat {request.model}".strip(),
+            routed,
+            trace.SpanKind.CLIENT,
+            model_attributes(request, answer),
+            start_time=self._start_ns,
+        )
+        if error:
+            tracing.mark_failed(span, error)
+        if is_latest:
+            conversation.reply_span, conversation.replied_ns = span.get_span_context(), end_ns
+        span.end(end_ns)

@@ -11,7 +11,7 @@ from functools import partial
 from opentelemetry.sdk.resources import Resource
 
 from loopstop._internal import recording, signing, tracing
-from loopstop._internal.conversations import Conversations, new_id
+from loopstop._internal.conversations import Conversation, Conversations, current_scope, new_id
 from loopstop._internal.gate import Gate
 from loopstop._internal.journal import Journal
 from loopstop._internal.link import Link
@@ -51,6 +51,15 @@ class Runtime:
         export = Export(settings.privacy, sinks)
         self.journal = Journal(self.lock, resource, export.send, enforce=not settings.observe)
         self.gate = Gate(settings, self.lock, self.journal, self.link, owns_process)
+        self.journal.on_kill = self.gate.reconsider
+        if self.link:
+            self.link.on_order = self.gate.reconsider
+
+    def working_for(self) -> Conversation | None:
+        """The conversation that a gate here goes by, once the standing orders are in."""
+        self.gate.await_orders()
+        with self.lock:
+            return self.conversations.here() if current_scope.get() else None
 
     def when_free(self, work: Callable[[], None]) -> None:
         """Do this under the lock, now or at the next request.

@@ -24,18 +24,21 @@ _PROPAGATOR = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePr
 
 
 def open_block(
-    runtime: Runtime, session_id: str, user: str, agent: str, headers: Mapping[str, str] | None
+    runtime: Runtime,
+    session_id: str,
+    user: str,
+    agent: str,
+    headers: Mapping[str, str] | None,
+    owner: object = None,
 ) -> tuple[Scope, Callable[[BaseException | None], None]]:
-    """The block's scope, and what to call when the block ends."""
-    outer = (_from_headers(headers) if headers else None) or _around(runtime)
+    """The block's scope, and what to call when the block ends. `owner` is a framework's agent."""
+    outer = (_from_headers(headers) if headers else None) or _around(runtime, owner is not None)
     if outer and session_id not in ("", outer.session_id):
         outer = None
     if outer is None:
-        host_span = trace.get_current_span().get_span_context()
-        parent = host_span if host_span.is_valid else None
-        outer = Scope(encodable(session_id) or secrets.token_hex(16), "", (), "", parent)
+        outer = Scope(encodable(session_id) or secrets.token_hex(16), "", (), "", tracing.host_span())
     agent = encodable(agent or runtime.settings.service)
-    block = Block()
+    block = Block(owner)
     path = (*outer.agent_path, agent)[-_LONGEST_PATH:]
     scope = Scope(
         outer.session_id, encodable(user) or outer.user, path, outer.run, None, block, outer.depth + 1
@@ -56,10 +59,9 @@ def open_block(
     scope.parent = span.get_span_context()
 
     def close(error: BaseException | None) -> None:
-        block.open = False
+        block.open, block.owner = False, None
         if error is not None:
-            span.set_status(trace.StatusCode.ERROR)
-            span.set_attribute("error.type", type(error).__qualname__)
+            tracing.mark_failed(span, type(error).__qualname__)
         span.end()
 
     return scope, close
@@ -103,12 +105,13 @@ def _from_headers(headers: Mapping[str, str]) -> Scope | None:
     )
 
 
-def _around(runtime: Runtime) -> Scope | None:
+def _around(runtime: Runtime, brings_prompt: bool) -> Scope | None:
     """The scope that a nested block stands in, with the run that is going on there."""
     scope = current_scope.get()
     if scope is None or scope.run or not scope.conversations:
         return scope
     with runtime.lock:
         conversation = runtime.conversations.here()
-    run = conversation.run if conversation else ""
-    return replace(scope, run=run)
+    # A framework's agent that no model asked for is given a task of its own.
+    joins = conversation and (+conversation.awaited or not brings_prompt)
+    return replace(scope, run=conversation.run if conversation and joins else "")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from loopstop._internal.lifecycle import flag
 from loopstop_detection.policy import PRESETS, Policy, PolicyError, parse_policy
 
 DEFAULT_URL = "http://127.0.0.1:4318"
@@ -62,13 +63,13 @@ def read_settings(
     record = record or os.environ.get("LOOPSTOP_RECORD")
     return Settings(
         policy=load_policy(policy or os.environ.get("LOOPSTOP_POLICY") or "default"),
-        observe=_flag("LOOPSTOP_OBSERVE") if observe is None else observe,
+        observe=flag("LOOPSTOP_OBSERVE") if observe is None else observe,
         service=service or os.environ.get("OTEL_SERVICE_NAME") or _service_of_program(),
         url=None if url == NO_SERVER else checked_url(url or DEFAULT_URL),
         url_is_default=not url,
         token=token or os.environ.get("LOOPSTOP_TOKEN") or None,
         record=Path(record).absolute() if record else None,
-        fail_closed=_flag("LOOPSTOP_FAIL_CLOSED") if fail_closed is None else fail_closed,
+        fail_closed=flag("LOOPSTOP_FAIL_CLOSED") if fail_closed is None else fail_closed,
         privacy=_read_privacy(privacy, mask, signing_key),
     )
 
@@ -121,10 +122,6 @@ def checked_url(url: str) -> str:
     if not sound:
         raise ValueError(f"the server's URL must look like {DEFAULT_URL}, not '{url}'")
     return url.rstrip("/")
-
-
-def _flag(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
 
 
 def _service_of_program() -> str:

@@ -1,70 +1,104 @@
-"""One call of a `@loopstop.tool` function on its way through the gate."""
+"""One call of a tool, a `@loopstop.tool` function or a framework's, on its way through the gate."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
-from opentelemetry.trace import Span, StatusCode
+from opentelemetry.trace import Span
 
-from loopstop._internal import tracing
+from loopstop._internal import lifecycle, tracing
 from loopstop._internal.content import as_text, tool_attributes
-from loopstop._internal.conversations import Scope, current_scope
+from loopstop._internal.conversations import Conversation, Scope, current_scope, within
+from loopstop._internal.cut_off import cancelled_by_a_kill
 from loopstop._internal.errors import kill_within, shielded
 from loopstop._internal.runtime import Runtime
 
 
+@dataclass(frozen=True)
+class ToolUse:
+    name: str
+    arguments: object
+    call_id: str = ""
+    # A function of the user's may also be a framework's tool, and is then traced by the framework's hook.
+    by_framework: bool = True
+
+
 class ToolCall:
-    def __init__(self) -> None:
+    """Making one raises if the tool is not to run. With no use, or after a fault of ours, it does nothing."""
+
+    def __init__(self, describe: Callable[[], ToolUse | None]) -> None:
+        self._runtime: Runtime | None = None
+        self._conversation: Conversation | None = None
         self._span: Span | None = None
-        self._outer = current_scope.get()
-
-    def start(self, runtime: Runtime, name: str, arguments: object) -> None:
-        """Raises AgentKilled if the tool is not to run."""
-        runtime.gate.await_orders()
-        with runtime.lock:
-            conversation = runtime.conversations.here(name)
-        runtime.gate.check(conversation)
-        if conversation is None:
-            return
-        with runtime.lock:
-            conversation.awaited[name] -= 1
-            conversation.ran[name] += 1
-        run, outer = conversation.run, self._outer
-        parent = conversation.reply_span or (outer.parent if outer else None)
-        routed = tracing.span_context(parent, lambda span: runtime.journal.add(conversation, run, span))
-        attributes = tool_attributes(name, "", arguments, None)
-        self._span = tracing.tracer().start_span(f"execute_tool {name}", routed, attributes=attributes)
-        # What the tool starts is part of this run, and stops with it.
-        current_scope.set(
-            Scope(
-                conversation.session.id,
-                conversation.user,
-                conversation.agent_path,
-                run,
-                self._span.get_span_context(),
-                outer.block if outer else None,
-                conversation.depth,
-            )
-        )
-
-    def returned(self, result: object) -> None:
-        with shielded("noting a tool's result"):
-            if self._span and (text := as_text("null" if result is None else result)) is not None:
-                self._span.set_attribute("gen_ai.tool.call.result", text)
+        self._scope: Scope | None = None
+        with shielded("starting a tool call"):
+            if not lifecycle.is_disabled() and (use := describe()):
+                self._start(lifecycle.runtime(), use)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def inside(self, awaited: bool = False) -> Iterator[None]:
+        """What the tool starts is part of this run, and stops with it. A kill cuts off an awaited tool."""
+        with ExitStack() as stack:
+            if awaited and self._runtime:
+                stack.enter_context(cancelled_by_a_kill(self._runtime.gate, self._conversation))
+            if self._scope:
+                stack.enter_context(within(self._scope))
+            yield
+
+    @contextmanager
+    def ending(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            if self._span:
-                self._span.set_status(StatusCode.ERROR)
-                self._span.set_attribute("error.type", type(error).__qualname__)
-                # A cancelled or killed call has no result. Any other failure is one.
-                if isinstance(error, Exception) and not kill_within(error):
-                    with shielded("noting a tool's failure"):
-                        self.returned(f"{type(error).__qualname__}: {error}")
+            killed = kill_within(error)
+            # A cancelled or killed call has no result. Any other failure is one.
+            if isinstance(error, Exception) and not killed:
+                with shielded("noting a tool's failure"):
+                    self.returned(f"{type(error).__qualname__}: {error}")
+            if self._span and not isinstance(error, GeneratorExit):
+                tracing.mark_failed(self._span, type(killed or error).__qualname__)
             raise
         finally:
-            current_scope.set(self._outer)
             if self._span:
                 self._span.end()
+
+    @contextmanager
+    def running(self, awaited: bool = False) -> Iterator[None]:
+        with self.ending(), self.inside(awaited):
+            yield
+
+    def returned(self, result: object, failed: bool = False) -> None:
+        """`result` is what the tool gave, without any envelope whose ids differ from call to call."""
+        with shielded("noting a tool's result"):
+            if self._span and (text := as_text("null" if result is None else result)) is not None:
+                self._span.set_attribute("gen_ai.tool.call.result", text)
+            if self._span and failed:
+                tracing.mark_failed(self._span, "tool_error")
+
+    def _start(self, runtime: Runtime, use: ToolUse) -> None:
+        runtime.gate.await_orders()
+        outer = current_scope.get()
+        with runtime.lock:
+            conversation = runtime.conversations.here(use.name)
+        runtime.gate.check(conversation)
+        self._runtime, self._conversation = runtime, conversation
+        if conversation is None or (outer and outer.take_wrapper_of(use.name)):
+            return
+        with runtime.lock:
+            conversation.note_running(use.name, use.call_id)
+        run = conversation.run
+        parent = conversation.reply_span or (outer.parent if outer else None)
+        routed = tracing.span_context(parent, lambda span: runtime.journal.add(conversation, run, span))
+        attributes = tool_attributes(use.name, use.call_id, use.arguments, None)
+        self._span = tracing.tracer().start_span(f"execute_tool {use.name}", routed, attributes=attributes)
+        self._scope = Scope(
+            conversation.session.id,
+            conversation.user,
+            conversation.agent_path,
+            run,
+            self._span.get_span_context(),
+            outer.block if outer else None,
+            conversation.depth,
+            tool=use.name,
+            wraps_function=use.by_framework,
+        )

@@ -43,7 +43,7 @@ class _Router(SpanProcessor):
         if on_end := context.get_value(_ON_END, parent_context):
             self.open[span.get_span_context().span_id] = cast(OnEnd, on_end)
             if len(self.open) > _OPEN_SPANS:
-                # The span of a raw response that is never read is never ended.
+                # An agent's stream that is neither read nor closed may never end its span.
                 self.open.pop(next(iter(self.open.copy())), None)
 
     def on_end(self, span: ReadableSpan) -> None:
@@ -86,13 +86,15 @@ def span_context(parent: trace.SpanContext | None, on_end: OnEnd) -> context.Con
     return trace.set_span_in_context(trace.NonRecordingSpan(parent), routed) if parent else routed
 
 
-@contextmanager
-def attached(new: context.Context) -> Iterator[None]:
-    token = context.attach(new)
-    try:
-        yield
-    finally:
-        context.detach(token)
+def host_span() -> trace.SpanContext | None:
+    """The host's own current span, under which ours join its trace."""
+    current = trace.get_current_span().get_span_context()
+    return current if current.is_valid else None
+
+
+def mark_failed(span: trace.Span, kind: str) -> None:
+    span.set_status(trace.StatusCode.ERROR)
+    span.set_attribute("error.type", kind)
 
 
 @contextmanager

@@ -25,6 +25,8 @@ class _Teller(logging.Handler):
 
 
 def start() -> None:
+    if lifecycle.is_disabled():
+        return
     teller = _Teller()
     logger.addHandler(teller)
     logger.setLevel(logging.WARNING)

@@ -1,5 +1,7 @@
 """One adapter for each library that agents use, installed if and when the host imports that library."""
 
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 
@@ -7,15 +9,29 @@ from wrapt import register_post_import_hook
 
 from loopstop._internal.errors import shielded
 
-# Each names both a library and the module here whose `install()` adapts it.
-LIBRARIES = ("openai",)
+
+@dataclass(frozen=True)
+class Library:
+    # The module here whose `install()` adapts it, and the module of the host's whose import sets that off.
+    adapter: str
+    module: str
+    distribution: str
+    # The oldest version that the adapter is known to fit.
+    since: str
+    title: str
+
+
+LIBRARIES = (
+    Library("openai", "openai", "openai", "1.66", "the openai client"),
+    Library("anthropic", "anthropic", "anthropic", "0.51", "the anthropic client"),
+)
 
 
 def install_on_import() -> None:
     for library in LIBRARIES:
-        register_post_import_hook(_install, library)
+        register_post_import_hook(partial(_install, library), library.module)
 
 
-def _install(library: ModuleType) -> None:
-    with shielded(f"adapting {library.__name__}"):
-        import_module(f"{__name__}.{library.__name__}").install()
+def _install(library: Library, _: ModuleType) -> None:
+    with shielded(f"adapting {library.title}"):
+        import_module(f"{__name__}.{library.adapter}").install()
