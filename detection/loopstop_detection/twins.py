@@ -58,9 +58,12 @@ class Call:
         )
 
     def is_child_of(self, outer: "Call") -> bool:
-        # A framework may give an MCP tool another name than its server does.
-        same_tool = self.tool == outer.tool or (self.over_mcp and bool(outer.tool))
-        return same_tool and self.parent_id == outer.span_id and self.trace_id == outer.trace_id
+        if (self.trace_id, self.parent_id) != (outer.trace_id, outer.span_id):
+            return False
+        # An MCP server has its own name for the tool, and its own clock.
+        if self.over_mcp:
+            return bool(outer.tool)
+        return self.tool == outer.tool and self.start_ns >= outer.start_ns
 
     def fits_within(self, outer: "Call") -> bool:
         """Whether another instrumentor made this span meanwhile, and nothing says that it is another call."""
@@ -137,7 +140,8 @@ def _completed(outer: Step, inner: Step) -> Step:
     usage = outer if inner.input_tokens is None else inner
     return replace(
         outer,
-        end_ns=inner.end_ns,
+        start_ns=max(inner.start_ns, outer.start_ns),
+        end_ns=max(inner.end_ns, outer.start_ns),
         error=outer.error or inner.error,
         user=outer.user or inner.user,
         agent=outer.agent or inner.agent,
