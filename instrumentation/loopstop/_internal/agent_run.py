@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopstop._internal import lifecycle
+from loopstop._internal.belonging import leave_lapsed_loan
 from loopstop._internal.content import as_text
 from loopstop._internal.conversations import Conversation, Scope, current_scope, within
 from loopstop._internal.errors import AgentKilled, kill_within, shielded
@@ -84,6 +85,7 @@ class AgentRun:
     def _open(self, entry: Entry) -> None:
         self._runtime = runtime = lifecycle.runtime()
         runtime.gate.await_orders()
+        leave_lapsed_loan()
         named = "" if current_scope.get() or entry.session is None else str(entry.session)
         scope, self._close = open_block(runtime, named, "", entry.agent or "", None, entry.owner)
         scope.one_conversation = entry.one_conversation

@@ -6,12 +6,13 @@ import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from opentelemetry.trace import SpanContext
 
+from loopstop._internal.belonging import Loan, latest_conversation, leave_lapsed_loan, use_loan
+from loopstop._internal.belonging import current_scope as current_scope
 from loopstop._internal.errors import AgentKilled
 from loopstop_detection.continuations import Continuations
 from loopstop_detection.findings import Finding
@@ -98,6 +99,10 @@ class Scope:
     # The tool that is running here, and whether it is a framework's, which may go on to call a guarded one.
     tool: str = ""
     wraps_function: bool = False
+    tool_is_over: bool = False
+
+    def is_at_work(self) -> bool:
+        return not self.tool_is_over and (self.block is None or self.block.open)
 
     def add(self, conversation: "Conversation") -> None:
         # The first is kept: it is the agent's own.
@@ -137,6 +142,8 @@ class Conversation:
     history: History | None = None
     answered: Links = ()
     newest: object = None
+    # Set where it began in a thread or a child that works in its starter's scope.
+    loan: Loan | None = None
 
     @property
     def user(self) -> str:
@@ -160,20 +167,16 @@ class Conversation:
             self.run, self.refusals = run, 0
 
 
-current_scope: ContextVar[Scope | None] = ContextVar("loopstop_scope", default=None)
-_latest: ContextVar[Conversation | None] = ContextVar("loopstop_conversation", default=None)
-
-
 @contextmanager
 def within(scope: Scope | None) -> Iterator[None]:
-    outer, latest = current_scope.get(), _latest.get()
+    outer, latest = current_scope.get(), latest_conversation.get()
     current_scope.set(scope)
     try:
         yield
     finally:
         # Not `reset`, which raises where a framework leaves the block in another context.
         current_scope.set(outer)
-        _latest.set(latest)
+        latest_conversation.set(latest)
 
 
 class Conversations:
@@ -230,12 +233,15 @@ class Conversations:
             _after(turn.shorter),
         )
         conversation = self._open_ends.claim(_within(scope, links))
+        if conversation is None and leave_lapsed_loan():
+            return self.for_request(turn, follows, newest)
         if conversation is None and scope and scope.one_conversation and scope.conversations:
             # A request with no history is a check or a summary on the side, unless it is the first.
             main = scope.conversations[0]
             conversation = main if turn.last_reply or not main.requests else None
         if conversation is None:
             conversation = self.begin(scope)
+            conversation.loan = use_loan()
             if turn.answers and not (scope and scope.run):
                 conversation.run = conversation.session.run or conversation.run
         elif turn.history != conversation.history:
@@ -244,7 +250,7 @@ class Conversations:
         conversation.agent_path = scope.agent_path if scope else conversation.agent_path
         if scope and conversation not in scope.conversations:
             scope.add(conversation)
-        _latest.set(conversation)
+        latest_conversation.set(conversation)
         return conversation
 
     def start_run(self, conversation: Conversation, prompt: str | None, idle_ns: int) -> None:
@@ -305,7 +311,8 @@ class Conversations:
 
     def here(self, tool: str | None = None) -> Conversation | None:
         """The conversation that the calling code is working for, if that can be told."""
-        scope, latest = current_scope.get(), _latest.get()
+        leave_lapsed_loan()
+        scope, latest = current_scope.get(), latest_conversation.get()
         candidates = [*(scope.conversations if scope else ()), *([latest] if latest else [])]
         # After a second `init()`, the context still holds conversations of the runtime before.
         candidates = [
@@ -320,7 +327,7 @@ class Conversations:
         if not candidates or (candidates[-1].requests and candidates[-1].refusals):
             candidates.append(self.begin(scope))
             scope.add(candidates[-1])
-            _latest.set(candidates[-1])
+            latest_conversation.set(candidates[-1])
         return candidates[-1]
 
 

@@ -2,20 +2,17 @@
 
 import time
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
 
 from opentelemetry import trace
 
 from loopstop._internal import tracing
+from loopstop._internal.belonging import traced_within as traced_within
 from loopstop._internal.content import tool_attributes
 from loopstop._internal.cut_off import cancelled_by_a_kill
 from loopstop._internal.errors import kill_within, shielded
 from loopstop._internal.exchange import Answer, Request, model_attributes
 from loopstop._internal.runtime import Runtime
 from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn
-
-# Where a framework's model is at work, the calls that are traced inside it are listed here.
-traced_within: ContextVar["list[None] | None"] = ContextVar("loopstop_traced_within", default=None)
 
 
 class ModelCall:

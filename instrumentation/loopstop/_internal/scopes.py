@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from loopstop._internal import tracing
+from loopstop._internal.belonging import leave_lapsed_loan, use_loan
 from loopstop._internal.conversations import Block, Scope, current_scope
 from loopstop._internal.runtime import Runtime
 from loopstop_detection import stamps
@@ -32,7 +33,9 @@ def open_block(
     owner: object = None,
 ) -> tuple[Scope, Callable[[BaseException | None], None]]:
     """The block's scope, and what to call when the block ends. `owner` is a framework's agent."""
+    leave_lapsed_loan()
     outer = (_from_headers(headers) if headers else None) or _around(runtime, owner is not None)
+    use_loan()
     if outer and session_id not in ("", outer.session_id):
         outer = None
     if outer is None:

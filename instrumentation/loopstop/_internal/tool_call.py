@@ -59,6 +59,8 @@ class ToolCall:
                 tracing.mark_failed(self._span, type(killed or error).__qualname__)
             raise
         finally:
+            if self._scope:
+                self._scope.tool_is_over = True
             if self._span:
                 self._span.end()
 
