@@ -31,6 +31,9 @@ class Entry:
     session: object = None
     # Whether it talks to its model in one line, even where it rewrites the history as it goes.
     one_conversation: bool = False
+    user: str = ""
+    # False where the framework lets an ordinary exception through, and the caller's own code runs inside.
+    unwinds: bool = True
 
 
 class AgentRun:
@@ -39,6 +42,7 @@ class AgentRun:
     def __init__(self, describe: Callable[[], Entry | None]) -> None:
         self._scope: Scope | None = None
         self._conversation: Conversation | None = None
+        self._around = current_scope.get()
         self._close: Callable[[BaseException | None], None] | None = None
         with shielded("starting an agent"):
             if not lifecycle.is_disabled() and (entry := describe()) and not _is_at_work(entry.owner):
@@ -79,6 +83,8 @@ class AgentRun:
         close, self._close, killed = self._close, None, None
         with shielded("ending an agent"):
             killed = self._kill_behind(error)
+            if killed and self._around and self._around.block:
+                self._around.block.lost_an_agent = True
             close(killed or (None if isinstance(error, GeneratorExit) else error))
         return killed
 
@@ -87,8 +93,9 @@ class AgentRun:
         runtime.gate.await_orders()
         leave_lapsed_loan()
         named = "" if current_scope.get() or entry.session is None else str(entry.session)
-        scope, self._close = open_block(runtime, named, "", entry.agent or "", None, entry.owner)
-        scope.one_conversation = entry.one_conversation
+        scope, self._close = open_block(runtime, named, entry.user, entry.agent or "", None, entry.owner)
+        assert scope.block
+        scope.one_conversation, scope.block.unwinds = entry.one_conversation, entry.unwinds
         with runtime.lock, within(scope):
             conversation = runtime.conversations.here()
             assert conversation
@@ -104,7 +111,7 @@ class AgentRun:
         if self._scope is None or self._scope.block is None or _is_the_hosts_own(error):
             return None
         refusal = self._scope.block.refusal
-        if error is None and refusal is None:
+        if error is None and refusal is None and not self._scope.block.lost_an_agent:
             return None
         # The latch decides, since the exception may have become anything on its way here.
         return self._runtime.gate.refusal(self._conversation) or refusal or kill_within(error)

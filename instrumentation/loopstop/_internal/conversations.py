@@ -79,6 +79,9 @@ class Block:
     owner: object = None
     open: bool = True
     refusal: AgentKilled | None = None
+    unwinds: bool = True
+    # An agent inside it was killed, which a framework may have taken for a tool's error.
+    lost_an_agent: bool = False
 
 
 @dataclass(eq=False)
@@ -161,6 +164,11 @@ class Conversation:
         self.session.note_traced(call_id or (asked[0] if asked else ""))
         self.awaited[tool] -= 1
         self.ran[tool] += 1
+
+    def note_paused(self, tool: str, call_id: str) -> None:
+        self.session.traced_calls.pop(call_id, None)
+        self.awaited[tool] += 1
+        self.ran[tool] = max(self.ran[tool] - 1, 0)
 
     def join_run(self, run: str) -> None:
         if run != self.run:

@@ -68,7 +68,8 @@ class Gate:
         block = scope.block if scope and scope.block and scope.block.open else None
         if block and block.owner is not None:
             block.refusal = block.refusal or killed
-            raise Unwind(killed) from None
+            if block.unwinds:
+                raise Unwind(killed) from None
         owns_thread = self._owns_process and threading.current_thread() is threading.main_thread()
         if conversation and conversation.refusals > REFUSALS_BEFORE_UNWIND and (block or owns_thread):
             raise Unwind(killed) from None

@@ -21,6 +21,8 @@ class ToolUse:
     call_id: str = ""
     # A function of the user's may also be a framework's tool, and is then traced by the framework's hook.
     by_framework: bool = True
+    # The agent that takes over, if this call is a hand-off.
+    hands_to: str = ""
 
 
 class ToolCall:
@@ -31,6 +33,7 @@ class ToolCall:
         self._conversation: Conversation | None = None
         self._span: Span | None = None
         self._scope: Scope | None = None
+        self._use: ToolUse | None = None
         with shielded("starting a tool call"):
             if not lifecycle.is_disabled() and (use := describe()):
                 self._start(lifecycle.runtime(), use)
@@ -77,13 +80,23 @@ class ToolCall:
             if self._span and failed:
                 tracing.mark_failed(self._span, "tool_error")
 
+    def paused(self) -> None:
+        """The call waits for an approval, or for a result from elsewhere. It counts when it has one."""
+        with shielded("noting a paused tool call"):
+            if self._span and self._use and self._runtime and self._conversation:
+                span, self._span = self._span, None
+                with self._runtime.lock:
+                    self._conversation.note_paused(self._use.name, self._use.call_id)
+                span.set_attribute("gen_ai.operation.name", "pause_tool")
+                span.end()
+
     def _start(self, runtime: Runtime, use: ToolUse) -> None:
         runtime.gate.await_orders()
         outer = current_scope.get()
         with runtime.lock:
             conversation = runtime.conversations.here(use.name)
         runtime.gate.check(conversation)
-        self._runtime, self._conversation = runtime, conversation
+        self._runtime, self._conversation, self._use = runtime, conversation, use
         if conversation is None or (outer and outer.take_wrapper_of(use.name)):
             return
         with runtime.lock:
@@ -92,6 +105,8 @@ class ToolCall:
         parent = conversation.reply_span or (outer.parent if outer else None)
         routed = tracing.span_context(parent, lambda span: runtime.journal.add(conversation, run, span))
         attributes = tool_attributes(use.name, use.call_id, use.arguments, None)
+        if use.hands_to:
+            attributes["gen_ai.transfer.target.name"] = use.hands_to
         self._span = tracing.tracer().start_span(f"execute_tool {use.name}", routed, attributes=attributes)
         self._scope = Scope(
             conversation.session.id,

@@ -1,5 +1,6 @@
 """One adapter for each library that agents use, installed if and when the host imports that library."""
 
+import sys
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -19,6 +20,8 @@ class Library:
     # The oldest version that the adapter is known to fit.
     since: str
     title: str
+    # A module that is loaded with it, where the host may well have a package of its own by the same name.
+    sign: str = ""
 
 
 LIBRARIES = (
@@ -33,5 +36,7 @@ def install_on_import() -> None:
 
 
 def _install(library: Library, _: ModuleType) -> None:
+    if library.sign and library.sign not in sys.modules:
+        return
     with shielded(f"adapting {library.title}"):
         import_module(f"{__name__}.{library.adapter}").install()
