@@ -34,6 +34,8 @@ class Entry:
     user: str = ""
     # False where the framework lets an ordinary exception through, and the caller's own code runs inside.
     unwinds: bool = True
+    # Whether it only arranges other agents. They then stand in its place, as peers, and no deeper.
+    is_team: bool = False
 
 
 class AgentRun:
@@ -96,6 +98,7 @@ class AgentRun:
         scope, self._close = open_block(runtime, named, entry.user, entry.agent or "", None, entry.owner)
         assert scope.block
         scope.one_conversation, scope.block.unwinds = entry.one_conversation, entry.unwinds
+        scope.is_team = entry.is_team
         with runtime.lock, within(scope):
             conversation = runtime.conversations.here()
             assert conversation

@@ -99,6 +99,7 @@ class Scope:
     depth: int = -1
     conversations: deque["Conversation"] = field(default_factory=deque)
     one_conversation: bool = False
+    is_team: bool = False
     # The tool that is running here, and whether it is a framework's, which may go on to call a guarded one.
     tool: str = ""
     wraps_function: bool = False

@@ -40,6 +40,8 @@ def open_block(
         outer = None
     if outer is None:
         outer = Scope(encodable(session_id) or secrets.token_hex(16), "", (), "", tracing.host_span())
+    if outer.is_team:
+        outer = replace(outer, agent_path=outer.agent_path[:-1], depth=outer.depth - 1)
     agent = encodable(agent or runtime.settings.service)
     block = Block(owner)
     path = (*outer.agent_path, agent)[-_LONGEST_PATH:]

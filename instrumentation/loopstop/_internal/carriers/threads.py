@@ -27,6 +27,9 @@ def run_job(belonging: Belonging, job: Callable[..., Any], /, *args: Any, **kwar
         try:
             return job(*args, **kwargs)
         except Unwind as unwind:
+            block = belonging.scope.block if belonging.scope else None
+            if block and block.owner is not None:
+                raise  # A framework is at work, and would retry an ordinary exception.
             # Whoever collects the result may be outside the block that would have caught this.
             raise unwind.killed from None
 
