@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -28,10 +29,16 @@ def run_job(belonging: Belonging, job: Callable[..., Any], /, *args: Any, **kwar
             return job(*args, **kwargs)
         except Unwind as unwind:
             block = belonging.scope.block if belonging.scope else None
-            if block and block.owner is not None:
+            if block and block.owner is not None and _brings_its_context(job):
                 raise  # A framework is at work, and would retry an ordinary exception.
             # Whoever collects the result may be outside the block that would have caught this.
             raise unwind.killed from None
+
+
+def _brings_its_context(job: Callable[..., Any]) -> bool:
+    """As with `asyncio.to_thread`, such a job is a step of its submitter's, who is waiting for it."""
+    function = job.func if isinstance(job, partial) else job
+    return isinstance(getattr(function, "__self__", None), Context)
 
 
 def _start(wrapped: Any, thread: threading.Thread, args: Any, kwargs: Any) -> Any:
