@@ -4,13 +4,14 @@ If it goes through a client that is traced, that client's span is the record. If
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from loopstop._internal import lifecycle
 from loopstop._internal.conversations import Conversation
 from loopstop._internal.cut_off import cancelled_by_a_kill
-from loopstop._internal.errors import kill_within, shielded
+from loopstop._internal.errors import shielded
 from loopstop._internal.exchange import Answer, Request
 from loopstop._internal.model_call import ModelCall, traced_within
 from loopstop._internal.runtime import Runtime
@@ -33,6 +34,11 @@ class FrameworkModelCall:
                 self._conversation = self._runtime.working_for()
         self.check()
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether a client, or a model inside this one, has taken the call on."""
+        return bool(self._traced)
+
     def check(self) -> None:
         if self._runtime:
             with shielded("checking for a kill"):
@@ -51,11 +57,26 @@ class FrameworkModelCall:
             ):
                 yield
         except BaseException as error:
-            if not kill_within(error) and (call := self._untraced()):
+            if call := self._untraced():
                 call.failed(error)
             raise
         finally:
             traced_within.set(outer)
+
+    async def streamed(self, start: Callable[[], AsyncIterable[Any]]) -> AsyncGenerator[Any, None]:
+        """The events of an awaited stream. A kill cuts it off, and none is handed on after one."""
+        with self.inside():
+            events, end = aiter(start()), object()
+        try:
+            while True:
+                with self.inside(awaited=True):
+                    if (event := await anext(events, end)) is end:
+                        return
+                    self.check()
+                yield event
+        finally:
+            if hasattr(events, "aclose"):
+                await events.aclose()
 
     def answered(self, read_answer: Callable[[], Answer]) -> None:
         """Raises if the reply is to be withheld."""
