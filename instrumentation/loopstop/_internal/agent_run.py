@@ -5,7 +5,7 @@ entry point the gate raises an Unwind, and whatever has become of it on the way 
 """
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ from loopstop._internal.conversations import Conversation, Scope, current_scope,
 from loopstop._internal.errors import AgentKilled, kill_within, shielded
 from loopstop._internal.scopes import open_block
 from loopstop._internal.stepping import stepped, stepped_async
+from loopstop_detection.messages import ToolCall
 from loopstop_detection.text import encodable
 
 
@@ -36,6 +37,8 @@ class Entry:
     unwinds: bool = True
     # Whether it only arranges other agents. They then stand in its place, as peers, and no deeper.
     is_team: bool = False
+    # For an agent that writes its calls as words or code: those that a reply asks for. The rest is narration.
+    calls_in_text: Callable[[str], Sequence[ToolCall]] | None = None
 
 
 class AgentRun:
@@ -99,6 +102,7 @@ class AgentRun:
         assert scope.block
         scope.one_conversation, scope.block.unwinds = entry.one_conversation, entry.unwinds
         scope.is_team = entry.is_team
+        scope.calls_in_text = entry.calls_in_text
         with runtime.lock, within(scope):
             conversation = runtime.conversations.here()
             assert conversation

@@ -4,7 +4,7 @@ import math
 import secrets
 import sys
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -100,6 +100,7 @@ class Scope:
     conversations: deque["Conversation"] = field(default_factory=deque)
     one_conversation: bool = False
     is_team: bool = False
+    calls_in_text: Callable[[str], Sequence[ToolCall]] | None = None
     # The tool that is running here, and whether it is a framework's, which may go on to call a guarded one.
     tool: str = ""
     wraps_function: bool = False
@@ -144,6 +145,7 @@ class Conversation:
     asked: Sequence[ToolCall] = ()
     # The last request, to tell a retry from a new step. Holding its newest message keeps that one's `id()`.
     history: History | None = None
+    system: int | None = None
     answered: Links = ()
     newest: object = None
     # Set where it began in a thread or a child that works in its starter's scope.
@@ -245,9 +247,10 @@ class Conversations:
         if conversation is None and leave_lapsed_loan():
             return self.for_request(turn, follows, newest)
         if conversation is None and scope and scope.one_conversation and scope.conversations:
-            # A request with no history is a check or a summary on the side, unless it is the first.
+            # With no history and other instructions, it is a check or a summary on the side.
             main = scope.conversations[0]
-            conversation = main if turn.last_reply or not main.requests else None
+            if turn.last_reply or not main.requests or turn.system == main.system:
+                conversation, main.system = main, turn.system
         if conversation is None:
             conversation = self.begin(scope)
             conversation.loan = use_loan()

@@ -116,6 +116,10 @@ class ModelCall:
 
     def _note_answer(self, answer: Answer) -> None:
         conversation, conversations = self.conversation, self.runtime.conversations
+        reply, scope = answer.reply, conversation.scope
+        if reply and not reply.calls and scope and scope.calls_in_text:
+            with shielded("reading a reply"):
+                reply.calls = scope.calls_in_text(reply.text)
         self._write_span(answer)
         if answer.reply and conversation.requests == self._number:
             conversation.asked = answer.reply.calls

@@ -27,6 +27,7 @@ class Library:
 LIBRARIES = (
     Library("openai", "openai", "openai", "1.66", "the openai client"),
     Library("anthropic", "anthropic", "anthropic", "0.51", "the anthropic client"),
+    Library("smolagents", "smolagents", "smolagents", "1.26", "smolagents"),
 )
 
 
