@@ -2,6 +2,7 @@
 
 import time
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from opentelemetry import trace
 
@@ -39,6 +40,7 @@ class ModelCall:
             )
             idle_ns = self._start_ns - conversation.session.active_ns
             answers, prompt = self._news()
+            self._mark_observation()
             self._note_tool_calls(answers)
             conversations.choose_run(conversation, prompt, idle_ns, aside=bool(answers))
             conversation.requests += 1
@@ -95,6 +97,13 @@ class ModelCall:
             result = turn.newest.results[0] if turn.newest.results else ToolResult("", turn.newest.text)
             return [(conversation.asked[0], result)], None
         return [], turn.prompt
+
+    def _mark_observation(self) -> None:
+        """A framework that gives its tools' results in the user's voice has not given a new task."""
+        scope, messages = self.conversation.scope, self._request.messages
+        in_prose = self._turn.prompt and not self._turn.answers and messages[-1].role == "user"
+        if in_prose and scope and scope.one_conversation and self.conversation.ran:
+            self._request.messages = [*messages[:-1], replace(messages[-1], role="tool")]
 
     def _note_tool_calls(self, answers: list[tuple[ToolCall, ToolResult]]) -> None:
         """Give a span to each call that had none."""
