@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from loopstop_cli import analyze, control, policy, run, serve
+from loopstop_cli import analyze, control, doctor, policy, run, serve
 from loopstop_cli.demo.command import demo
 from loopstop_cli.terminal import Failure, complain
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(doctor.doctor)
 app.command()(serve.serve)
 app.command()(analyze.analyze)
 for command in (control.sessions, control.kill, control.release, control.orders):

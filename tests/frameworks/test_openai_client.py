@@ -12,6 +12,10 @@ def client(model, kind=openai.OpenAI):
     return kind(base_url=model.url, api_key="scripted")
 
 
+def stream_of(api):
+    return getattr(api.chat.completions, "stream", None) or api.beta.chat.completions.stream
+
+
 def result(search, name, arguments):
     return search(**json.loads(arguments)) if name == "search" else f"There is no tool {name}."
 
@@ -49,7 +53,7 @@ def chat(model, search, prompt):
 
 def chat_streamed(model, search, prompt):
     def send(messages):
-        with api.chat.completions.stream(model="m", messages=messages, **USAGE) as stream:
+        with stream_of(api)(model="m", messages=messages, **USAGE) as stream:
             return stream.get_final_completion()
 
     with client(model) as api:
@@ -65,7 +69,7 @@ async def chat_async(model, search, prompt):
 
 async def chat_async_streamed(model, search, prompt):
     async def send(messages):
-        async with api.chat.completions.stream(model="m", messages=messages, **USAGE) as stream:
+        async with stream_of(api)(model="m", messages=messages, **USAGE) as stream:
             return await stream.get_final_completion()
 
     async with client(model, openai.AsyncOpenAI) as api:

@@ -75,7 +75,7 @@ def code(n, source):
 def test_a_code_agent_that_runs_the_same_code_is_stopped_whatever_it_says(scripted, source):
     laps, (search, runs) = count(), tool()
     model = scripted(lambda _: say(code(next(laps), source)))
-    with pytest.raises(loopstop.AgentKilled, match="python_interpreter (ran|failed) 5 times"):
+    with pytest.raises(loopstop.AgentKilled, match=r"python_interpreter (ran|failed) 5 times"):
         CodeAgent([as_tool(search)], served(model), **QUIET).run(LOOP)
     assert (len(model.requests), len(runs)) == (5, 5 * ("search" in source))
 

@@ -10,7 +10,7 @@ import threading
 from functools import cache
 from typing import TYPE_CHECKING
 
-from loopstop._internal import adapters, carriers
+from loopstop._internal import adapters, carriers, coverage
 from loopstop._internal.errors import shielded, warn_once
 
 if TYPE_CHECKING:
@@ -94,6 +94,7 @@ def _install() -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forget_parent)
     adapters.install_on_import()
+    coverage.warn_on_import()
     carriers.install_on_import()
 
 

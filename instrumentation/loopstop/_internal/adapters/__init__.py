@@ -1,5 +1,6 @@
 """One adapter for each library that agents use, installed if and when the host imports that library."""
 
+import os
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,7 @@ from types import ModuleType
 
 from wrapt import register_post_import_hook
 
-from loopstop._internal.errors import shielded
+from loopstop._internal.errors import shielded, warn_once
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,12 @@ class Library:
     title: str
     # A module that is loaded with it, where the host may well have a package of its own by the same name.
     sign: str = ""
+    is_client: bool = False
 
 
 LIBRARIES = (
-    Library("openai", "openai", "openai", "1.66", "the openai client"),
-    Library("anthropic", "anthropic", "anthropic", "0.51", "the anthropic client"),
+    Library("openai", "openai", "openai", "1.66", "the openai client", is_client=True),
+    Library("anthropic", "anthropic", "anthropic", "0.51", "the anthropic client", is_client=True),
     Library("smolagents", "smolagents", "smolagents", "1.26", "smolagents"),
 )
 
@@ -40,4 +42,17 @@ def _install(library: Library, _: ModuleType) -> None:
     if library.sign and library.sign not in sys.modules:
         return
     with shielded(f"adapting {library.title}"):
-        import_module(f"{__name__}.{library.adapter}").install()
+        try:
+            adapt(library)
+        except (ImportError, AttributeError) as error:
+            if os.environ.get("LOOPSTOP_RAISE_FAULTS"):
+                raise
+            warn_once(
+                library.adapter,
+                f"Loopstop cannot trace {library.title} in full at this version ({error}). "
+                "`loopstop doctor` says more.",
+            )
+
+
+def adapt(library: Library) -> None:
+    import_module(f"{__name__}.{library.adapter}").install()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +13,7 @@ from loopstop._internal.conversations import current_scope
 from loopstop._internal.exchange import Answer, Request
 from loopstop._internal.framework_model import FrameworkModelCall
 from loopstop._internal.stepping import stepped
+from loopstop._internal.subclasses import wrap_in_subclasses
 from loopstop._internal.tool_call import ToolCall, ToolUse
 from loopstop_detection import messages
 from loopstop_detection.text import parse_json
@@ -30,10 +31,11 @@ def install() -> None:
     wrap_function_wrapper("smolagents.tools", "Tool.__call__", _tool_in_code)
     wrap_function_wrapper("smolagents.local_python_executor", "LocalPythonExecutor.__call__", _code)
     wrap_function_wrapper("smolagents.remote_executors", "RemotePythonExecutor.__call__", _code)
+    models = {"generate": _generate, "generate_stream": _generate_stream}
+    wrap_in_subclasses(import_module("smolagents.models").Model, models)
 
 
 def _entry(agent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
-    _guard_model(agent.model.__class__)
     read_calls = _code_in if hasattr(agent, "python_executor") else _json_call_in
     return Entry(
         agent, agent.name, agent.task, one_conversation=True, calls_in_text=partial(read_calls, agent)
@@ -88,14 +90,6 @@ def _code(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         ran = wrapped(*args, **kwargs)
         call.returned({"printed": getattr(ran, "logs", ""), "value": getattr(ran, "output", ran)})
     return ran
-
-
-@cache
-def _guard_model(kind: type) -> None:
-    """Every model is a subclass with methods of its own, so each is hooked when an agent first uses it."""
-    for method, wrapper in (("generate", _generate), ("generate_stream", _generate_stream)):
-        if hasattr(kind, method):
-            wrap_function_wrapper(kind, method, wrapper)
 
 
 def _generate(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
