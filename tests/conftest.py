@@ -94,15 +94,20 @@ def spawn():
 
 
 @pytest.fixture
-def recorded(tmp_path):
-    """Starts Loopstop afresh. Calling the fixture flushes the recording, and gives its reports."""
+def recorded_steps(tmp_path):
+    """Starts Loopstop afresh. Calling the fixture flushes the recording, and gives its steps."""
     path = tmp_path / "trace.pb"
     loopstop.init(record=path, service="tests")
 
-    def reports():
+    def steps():
         loopstop.init(service="tests")
-        steps = [read_step(received.span) for received in read_file(path, pytest.fail).spans]
-        return list(replay.analyze(steps, DEFAULT))
+        return [read_step(received.span) for received in read_file(path, pytest.fail).spans]
 
-    yield reports
+    yield steps
     loopstop.init(service="tests")
+
+
+@pytest.fixture
+def recorded(recorded_steps):
+    """The same, giving reports."""
+    return lambda: list(replay.analyze(recorded_steps(), DEFAULT))

@@ -3,12 +3,14 @@
 import os
 import re
 import signal
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 import loopstop
+from loopstop._internal import lifecycle
 from loopstop_cli.terminal import Failure, PolicyOption, complain
 
 _BOOTSTRAP = Path(loopstop.__file__).parent / "_internal" / "bootstrap"
@@ -46,6 +48,8 @@ def run(
 
     The exit code is the command's own, or 3 when a kill ends it.
     """
+    if lifecycle.is_disabled():
+        _become(command, os.environ)
     from loopstop._internal import recording
     from loopstop._internal.settings import read_settings
     from loopstop_detection.policy import PRESETS
@@ -74,6 +78,10 @@ def run(
     }
     environment = {**os.environ, **{name: value for name, value in passed_on.items() if value}}
     environment.pop("LOOPSTOP_RUN_STARTED", None)
+    _become(command, environment)
+
+
+def _become(command: list[str], environment: Mapping[str, str]) -> NoReturn:
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

@@ -1,7 +1,12 @@
+import copy
+
 import anthropic
 import pytest
 
-from tests.frameworks.contract import Contract, way
+import loopstop
+from loopstop._internal.formats import anthropic_messages
+from loopstop.testing import call, say
+from tests.frameworks.contract import LOOP, Contract, tool, way
 
 OPTIONS = {"model": "m", "max_tokens": 1024, "system": "Be brief."}
 
@@ -86,3 +91,26 @@ async def streamed_async(model, search, prompt):
 )
 class TestAnthropicClient(Contract):
     gates_tools = False
+
+
+def test_a_cache_marker_that_moves_and_thinking_that_differs_hide_no_loop(scripted, recorded):
+    def send(messages, **options):
+        marked = copy.deepcopy(messages)
+        for number, message in enumerate(marked):
+            if message["role"] == "assistant":
+                thought = {"type": "thinking", "thinking": f"Idea {number}", "signature": "-"}
+                message["content"] = [thought, *message["content"]]
+        if isinstance(marked[-1]["content"], list):
+            marked[-1]["content"][-1]["cache_control"] = {"type": "ephemeral"}
+        return api.messages.create(messages=marked, **options)
+
+    model = scripted([call("search", query="needle")] * 20 + [say("I give up.")])
+    with client(model) as api, pytest.raises(loopstop.AgentKilled):
+        loop(send, tool()[0], LOOP)
+    assert [report.llm_calls for report in recorded()] == [5]
+
+
+def test_cached_tokens_count_as_input():
+    usage = {"input_tokens": 5, "cache_read_input_tokens": 900, "cache_creation_input_tokens": 95}
+    answer = anthropic_messages.read_answer({"usage": usage})
+    assert (answer.input_tokens, answer.cache_read_tokens, answer.cache_write_tokens) == (1000, 900, 95)
