@@ -35,6 +35,11 @@ class Continuations(Generic[T]):
                 return self.withdraw(next(reversed(tickets)))
         return None
 
+    def peek(self, links: Links) -> T | None:
+        """What `claim` would give."""
+        tickets = next((self._by_link[link] for link in links if link in self._by_link), None)
+        return self._offers[next(reversed(tickets))][1] if tickets else None
+
     def withdraw(self, ticket: int) -> T | None:
         links, value = self._offers.pop(ticket, ((), None))
         for link in set(links):

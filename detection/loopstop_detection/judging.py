@@ -7,7 +7,7 @@ from loopstop_detection.detectors import DETECTORS
 from loopstop_detection.detectors.base import Detection, Detector, Judged, Scope
 from loopstop_detection.findings import Action, Finding, Mark
 from loopstop_detection.policy import Policy
-from loopstop_detection.progress import BranchProgress, TeamProgress
+from loopstop_detection.progress import BranchProgress, Novelty, TeamProgress
 from loopstop_detection.recent import Recent
 from loopstop_detection.rules import Rules
 from loopstop_detection.step import Kind, Step
@@ -29,6 +29,8 @@ class Judge:
     def __init__(self, policy: Policy) -> None:
         self.usage = Usage(policy.prices)
         self.tension = 0.0
+        # How many steps were new to the whole team.
+        self.news = 0
         self._policy = policy
         self._first_run = ""
         self._runs: Recent[tuple[str, str], Usage] = Recent(_RUNS)
@@ -55,6 +57,7 @@ class Judge:
     def judge(self, step: Step, branch: Branch) -> list[Finding]:
         watch = self._branches[branch] = self._branches.get(branch) or _BranchWatch(self._policy)
         judged = self._assess(step, branch, watch)
+        self.news += judged.in_team.novelty is Novelty.NEW
         findings = []
         stall_named = False
         for detectors in (watch.detectors, self._team_detectors, self._session_detectors):

@@ -68,6 +68,7 @@ class BranchProgress:
         self._is_batch = False
         self._history: History | None = None
         self._last_call: int | None = None
+        self._question = ""
 
     def judge(self, step: Step, mark: Mark, attempt: str, rules: Rules) -> Standing:
         clock_ns = self._clock.after(step)
@@ -113,14 +114,19 @@ class BranchProgress:
         self._history = turn.history if turn else None
         prompt = (turn.prompt if turn else None) or ""
         self._memory.note_prompt(prompt)
+        again = bool(step.stamp and step.stamp.again)
+        if again:
+            prompt = self._question
+        self._question = prompt or self._question
         if not step.says or (step.reply and step.reply.calls):
             return Novelty.UNDECIDED, None
         # The same answer to another question is news.
         signature = digest("said", prompt, step.says)
         if signature not in self._seen:
             return Novelty.NEW, signature
-        # One request sent many times is sampling. Only a conversation that moves on can repeat itself.
-        moved_on = turn and turn.last_reply and turn.history != earlier
+        # One request sent many times is sampling. Only a conversation that moves on, or a graph
+        # that comes round again, can repeat itself.
+        moved_on = again or (turn and turn.last_reply and turn.history != earlier)
         return (Novelty.REPEATED, signature) if moved_on else (Novelty.UNDECIDED, None)
 
     def _count(self, step: Step, mark: Mark, attempt: str, rules: Rules, standing: Standing) -> None:

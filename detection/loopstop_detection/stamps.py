@@ -9,6 +9,8 @@ AGENT_PATH = "loopstop.agent.path"
 DEPTH = "loopstop.agent.depth"
 RUN = "loopstop.run.id"
 BRANCH = "loopstop.branch.id"
+# On a request that a graph's cycle has come back to, and that asks nothing new.
+AGAIN = "loopstop.branch.again"
 STREAM = "loopstop.stream.id"
 SEQUENCE = "loopstop.stream.sequence"
 FINDING = "loopstop.finding"
@@ -34,3 +36,4 @@ class Stamp:
     sequence: int
     depth: int = 0
     observing: bool = False
+    again: bool = False

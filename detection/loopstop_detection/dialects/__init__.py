@@ -109,6 +109,7 @@ def _read_stamps(span: Span, step: Step) -> None:
         sequence=sequence,
         depth=count(attributes, stamps.DEPTH) or 0,
         observing=span.resource.get(stamps.MODE) == "observe",
+        again=attributes.get(stamps.AGAIN) is True,
     )
     step.seal = read_seal(attributes)
     # A record that cannot be read is still a span, and still holds its place in the sequence.

@@ -58,6 +58,10 @@ def without_noise(text: str, *, receipt: bool = False, failure: bool = False) ->
     return _without_ids(untimed, receipt or failure) if _DIGIT.search(untimed) else untimed
 
 
+def without_timestamps(text: str) -> str:
+    return _TIMESTAMP.sub(_MASK, text)
+
+
 def _without_ids(text: str, expected: bool) -> str:
     ids = list(_ids(text))
     if not ids:

@@ -39,6 +39,8 @@ class Entry:
     is_team: bool = False
     # For an agent that writes its calls as words or code: those that a reply asks for. The rest is narration.
     calls_in_text: Callable[[str], Sequence[ToolCall]] | None = None
+    # The exceptions by which it pauses or passes on control, which are no failures.
+    steers_by: tuple[type[BaseException], ...] = ()
 
 
 class AgentRun:
@@ -48,6 +50,7 @@ class AgentRun:
         self._scope: Scope | None = None
         self._conversation: Conversation | None = None
         self._around = current_scope.get()
+        self._no_failures: tuple[type[BaseException], ...] = (GeneratorExit,)
         self._close: Callable[[BaseException | None], None] | None = None
         with shielded("starting an agent"):
             if not lifecycle.is_disabled() and (entry := describe()) and not _is_at_work(entry.owner):
@@ -90,7 +93,7 @@ class AgentRun:
             killed = self._kill_behind(error)
             if killed and self._around and self._around.block:
                 self._around.block.lost_an_agent = True
-            close(killed or (None if isinstance(error, GeneratorExit) else error))
+            close(killed or (None if isinstance(error, self._no_failures) else error))
         return killed
 
     def _open(self, entry: Entry) -> None:
@@ -103,6 +106,7 @@ class AgentRun:
         scope.one_conversation, scope.block.unwinds = entry.one_conversation, entry.unwinds
         scope.is_team = entry.is_team
         scope.calls_in_text = entry.calls_in_text
+        self._no_failures += entry.steers_by
         with runtime.lock, within(scope):
             conversation = runtime.conversations.here()
             assert conversation

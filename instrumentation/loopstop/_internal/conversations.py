@@ -14,6 +14,8 @@ from opentelemetry.trace import SpanContext
 from loopstop._internal.belonging import Loan, latest_conversation, leave_lapsed_loan, use_loan
 from loopstop._internal.belonging import current_scope as current_scope
 from loopstop._internal.errors import AgentKilled
+from loopstop._internal.exchange import Request
+from loopstop._internal.laps import Course, visit_in
 from loopstop_detection.continuations import Continuations
 from loopstop_detection.findings import Finding
 from loopstop_detection.messages import History, Links, Message, ToolCall, Turn
@@ -27,6 +29,7 @@ from loopstop_detection.text import digest
 MAX_IDLE = 1024
 _RUNS = 64
 _CALLS = 256
+_ASKERS = 4
 _CONVERSATIONS = 1024
 _STOPS_BEFORE_A_PAUSE = 2
 
@@ -56,6 +59,7 @@ class LocalSession:
         self.refused_runs: Recent[int, str] = Recent(_RUNS)
         self.traced_calls: Recent[str, None] = Recent(_CALLS)
         self.era: object = None
+        self.news = 0
 
     def note_traced(self, call_id: str) -> None:
         if call_id:
@@ -99,6 +103,8 @@ class Scope:
     depth: int = -1
     conversations: deque["Conversation"] = field(default_factory=deque)
     one_conversation: bool = False
+    # If it is a graph: what is remembered of its laps, and its own place among them.
+    course: tuple[Course, int] | None = None
     is_team: bool = False
     calls_in_text: Callable[[str], Sequence[ToolCall]] | None = None
     # The tool that is running here, and whether it is a framework's, which may go on to call a guarded one.
@@ -150,6 +156,10 @@ class Conversation:
     newest: object = None
     # Set where it began in a thread or a child that works in its starter's scope.
     loan: Loan | None = None
+    # Its share of the session's news, and how much had come from others when its lap of a graph began.
+    news: int = 0
+    news_elsewhere: int = 0
+    asks_again: bool = False
 
     @property
     def user(self) -> str:
@@ -172,6 +182,10 @@ class Conversation:
         self.session.traced_calls.pop(call_id, None)
         self.awaited[tool] += 1
         self.ran[tool] = max(self.ran[tool] - 1, 0)
+
+    def note_news(self, amount: int) -> None:
+        self.news += amount
+        self.session.news += amount
 
     def join_run(self, run: str) -> None:
         if run != self.run:
@@ -200,6 +214,7 @@ class Conversations:
         self._named: Recent[str, LocalSession] = Recent(MAX_IDLE)
         self._open_ends: Continuations[Conversation] = Continuations(MAX_IDLE)
         self._kept_replies: Recent[str, Message] = Recent(MAX_IDLE)
+        self._askers: Recent[tuple[str, ...], deque[Conversation]] = Recent(MAX_IDLE)
         # Counts the times that `init()` was called again.
         self.fresh_starts = 0
 
@@ -233,19 +248,17 @@ class Conversations:
         system = sum(message.role == "system" for message in messages[:1])
         return [*messages[:system], reply, *messages[system:]]
 
-    def for_request(self, turn: Turn, follows: str, newest: object) -> Conversation:
+    def continued_by(self, turn: Turn, request: Request) -> Conversation | None:
+        """The conversation that a request would go on with. It is left for that request to claim."""
+        return self._open_ends.peek(_within(current_scope.get(), _links(turn, request)))
+
+    def for_request(self, turn: Turn, request: Request) -> Conversation:
         """The conversation that this request goes on with, or a new one."""
         scope = current_scope.get()
-        links = (
-            *([] if newest is None else [_retry(turn.history, newest)]),
-            *([digest("follows", follows)] if follows else []),
-            *turn.continues,
-            *([_after(turn.earlier)] if turn.last_reply else []),
-            _after(turn.shorter),
-        )
-        conversation = self._open_ends.claim(_within(scope, links))
+        visit = visit_in(scope)
+        conversation = self._open_ends.claim(_within(scope, _links(turn, request)))
         if conversation is None and leave_lapsed_loan():
-            return self.for_request(turn, follows, newest)
+            return self.for_request(turn, request)
         if conversation is None and scope and scope.one_conversation and scope.conversations:
             # With no history and other instructions, it is a check or a summary on the side.
             main = scope.conversations[0]
@@ -256,9 +269,14 @@ class Conversations:
             conversation.loan = use_loan()
             if turn.answers and not (scope and scope.run):
                 conversation.run = conversation.session.run or conversation.run
-        elif turn.history != conversation.history:
-            conversation.continued = True
-        conversation.scope, conversation.newest = scope, newest
+            if visit:
+                visit.begin(conversation, request.messages)
+        else:
+            conversation.continued |= turn.history != conversation.history
+            conversation.asks_again = False
+            if visit:
+                visit.go_on(conversation, with_results=bool(turn.answers))
+        conversation.scope, conversation.newest = scope, request.newest
         conversation.agent_path = scope.agent_path if scope else conversation.agent_path
         if scope and conversation not in scope.conversations:
             scope.add(conversation)
@@ -321,6 +339,33 @@ class Conversations:
     def withdraw(self, ticket: int) -> bool:
         return self._open_ends.withdraw(ticket) is not None
 
+    def note_asked(self, conversation: Conversation) -> None:
+        for call in conversation.asked:
+            if call.id:
+                key = _call_key(conversation.scope, call.name, call.id)
+                askers = self._askers[key] = self._askers.get(key) or deque(maxlen=_ASKERS)
+                askers.append(conversation)
+
+    def asker_of(self, tool: str, call_id: str) -> Conversation | None:
+        """A tool may run in another context than its request, or in a later call, after an approval."""
+        scope = current_scope.get()
+        waiting = {
+            asker
+            for asker in self._askers.get(_call_key(scope, tool, call_id), ())
+            if asker.awaited[tool] > 0 and any(call.id == call_id for call in asker.asked)
+        }
+        # Local models give every call the same id.
+        if len(waiting) != 1:
+            return None
+        (asker,) = waiting
+        if scope and asker.scope is not scope:
+            if asker.scope and asker.scope.is_at_work():
+                return None
+            asker.scope = scope
+            asker.join_run(scope.run or asker.run)
+            scope.add(asker)
+        return asker
+
     def here(self, tool: str | None = None) -> Conversation | None:
         """The conversation that the calling code is working for, if that can be told."""
         leave_lapsed_loan()
@@ -335,6 +380,11 @@ class Conversations:
         if scope is None:
             # A worker thread goes from job to job, so a tool that no model asked for belongs to none of them.
             return candidates[-1] if candidates and not tool else None
+        if tool and (visit := visit_in(scope)):
+            if visit.latest is None:
+                scope.add(begun := self.begin(scope))
+                visit.begin(begun)
+            return visit.latest
         # What no model asked for, after a conversation has ended in a kill, is the start of something else.
         if not candidates or (candidates[-1].requests and candidates[-1].refusals):
             candidates.append(self.begin(scope))
@@ -347,6 +397,20 @@ def _is_comeback(conversation: Conversation, prompt: str) -> bool:
     """Whether this is an error handler that tells the model of the kill, and not a new task."""
     signs = ("AgentKilled", "Loopstop", conversation.session.last_refusal[-40:])
     return conversation.stops >= _STOPS_BEFORE_A_PAUSE or any(sign in prompt for sign in signs)
+
+
+def _links(turn: Turn, request: Request) -> Links:
+    return (
+        *([] if request.newest is None else [_retry(turn.history, request.newest)]),
+        *([digest("follows", request.follows)] if request.follows else []),
+        *turn.continues,
+        *([_after(turn.earlier)] if turn.last_reply else []),
+        _after(turn.shorter),
+    )
+
+
+def _call_key(scope: Scope | None, tool: str, call_id: str) -> tuple[str, ...]:
+    return (scope.session_id if scope else "", tool, call_id)
 
 
 def _retry(history: History, newest: object) -> int:

@@ -15,6 +15,7 @@ from loopstop._internal.errors import shielded
 from loopstop._internal.exchange import Answer, Request
 from loopstop._internal.model_call import ModelCall, traced_within
 from loopstop._internal.runtime import Runtime
+from loopstop_detection.messages import Turn
 
 
 class FrameworkModelCall:
@@ -31,7 +32,7 @@ class FrameworkModelCall:
         with shielded("checking for a kill"):
             if not lifecycle.is_disabled():
                 self._runtime = lifecycle.runtime()
-                self._conversation = self._runtime.working_for()
+                self._conversation = self._runtime.working_for() or self._continued(self._runtime)
         self.check()
 
     @property
@@ -86,6 +87,13 @@ class FrameworkModelCall:
                 answer = read_answer()
             call.answered(answer)
             call.admit()
+
+    def _continued(self, runtime: Runtime) -> Conversation | None:
+        """In a hand-written loop only the messages tell whose request this is. A new prompt may go on."""
+        request = self._read_request()
+        turn = Turn.of(request.messages)
+        with runtime.lock:
+            return runtime.conversations.continued_by(turn, request) if turn.prompt is None else None
 
     def _untraced(self) -> ModelCall | None:
         with shielded("reading a request"):

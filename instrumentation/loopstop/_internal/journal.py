@@ -67,8 +67,10 @@ class Journal:
         session.active_ns = time.time_ns()
         stamped = self._stamped(conversation, run, span)
         step = read_step(_engine_span(stamped))
+        news = session.engine.judge.news
         try:
             findings = session.engine.observe(step)
+            conversation.note_news(session.engine.judge.news - news)
         finally:
             # After the engine, since what it made of the content goes along where the content does not.
             self._sink(stamped, step)
@@ -79,6 +81,7 @@ class Journal:
         attributes = {
             **(span.attributes or {}),
             **({stamps.USER: conversation.user} if conversation.user else {}),
+            **({stamps.AGAIN: True} if conversation.asks_again else {}),
             stamps.SESSION: conversation.session.id,
             stamps.AGENT: conversation.agent_path[-1],
             stamps.AGENT_PATH: conversation.agent_path,

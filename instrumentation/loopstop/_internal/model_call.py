@@ -35,9 +35,7 @@ class ModelCall:
             runtime.catch_up()
             request.messages = conversations.with_kept_reply(request.follows, request.messages)
             self._turn = Turn.of(request.messages)
-            self.conversation = conversation = conversations.for_request(
-                self._turn, request.follows, request.newest
-            )
+            self.conversation = conversation = conversations.for_request(self._turn, request)
             idle_ns = self._start_ns - conversation.session.active_ns
             answers, prompt = self._news()
             self._mark_observation()
@@ -133,6 +131,7 @@ class ModelCall:
         if answer.reply and conversation.requests == self._number:
             conversation.asked = answer.reply.calls
             conversation.awaited.update(call.name for call in answer.reply.calls)
+            conversations.note_asked(conversation)
         if self._ticket is None or conversations.withdraw(self._ticket):
             names = self._names_for(answer.reply, answer.id)
             self._ticket = conversations.leave_answered(conversation, self._turn, answer.reply, names)

@@ -80,6 +80,11 @@ class ToolCall:
             if self._span and failed:
                 tracing.mark_failed(self._span, "tool_error")
 
+    def handed_to(self, agent: str) -> None:
+        """For a call that only its result shows to be a hand-off."""
+        if self._span:
+            self._span.set_attribute("gen_ai.transfer.target.name", agent)
+
     def paused(self) -> None:
         """The call waits for an approval, or for a result from elsewhere. It counts when it has one."""
         with shielded("noting a paused tool call"):
@@ -94,7 +99,8 @@ class ToolCall:
         runtime.gate.await_orders()
         outer = current_scope.get()
         with runtime.lock:
-            conversation = runtime.conversations.here(use.name)
+            conversations = runtime.conversations
+            conversation = conversations.asker_of(use.name, use.call_id) or conversations.here(use.name)
         runtime.gate.check(conversation)
         self._runtime, self._conversation, self._use = runtime, conversation, use
         if conversation is None or (outer and outer.take_wrapper_of(use.name)):

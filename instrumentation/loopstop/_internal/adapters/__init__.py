@@ -2,12 +2,13 @@
 
 import os
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
 
-from wrapt import register_post_import_hook
+from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from loopstop._internal.errors import shielded, warn_once
 
@@ -30,12 +31,28 @@ LIBRARIES = (
     Library("openai", "openai", "openai", "1.66", "the openai client", is_client=True),
     Library("anthropic", "anthropic", "anthropic", "0.51", "the anthropic client", is_client=True),
     Library("smolagents", "smolagents", "smolagents", "1.26", "smolagents"),
+    Library("langchain", "langchain_core", "langchain-core", "1.0", "LangChain"),
+    Library(
+        "langchain_classic", "langchain_classic", "langchain-classic", "1.0", "LangChain's AgentExecutor"
+    ),
+    Library("langgraph", "langgraph.pregel", "langgraph", "1.0", "LangGraph"),
 )
 
 
 def install_on_import() -> None:
     for library in LIBRARIES:
         register_post_import_hook(partial(_install, library), library.module)
+
+
+def wrap_on_import(module: str, wrappers: Mapping[str, Callable[..., object]]) -> None:
+    """For a library that loads its modules as they are needed. A hook that is missing costs no other."""
+
+    def wrap(loaded: ModuleType) -> None:
+        for name, wrapper in wrappers.items():
+            with shielded(f"adapting {module}.{name}"):
+                wrap_function_wrapper(loaded, name, wrapper)
+
+    register_post_import_hook(wrap, module)
 
 
 def _install(library: Library, _: ModuleType) -> None:
