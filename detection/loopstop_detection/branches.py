@@ -32,6 +32,7 @@ class Branch:
     # What its last request held, and whether the reply to it was captured.
     history: History | None = None
     heard_reply: bool = True
+    said: int | None = None
     # Whether the attribute limit has cost it its last reply, and whether such steps ever overlapped here.
     cut_short: bool = False
     crowded: bool = False
@@ -59,6 +60,7 @@ class Branch:
         self.asked = [call.id for call in self.awaited]
         self.answered.clear()
         self.history, self.heard_reply = step.turn.history if step.turn else None, step.reply is not None
+        self.said = digest(step.says) if step.says else None
         self.cut_short = step.cut_short and not self.heard_reply
         self.crowded |= self.cut_short and step.start_ns < self.end_ns
         self.end_ns = max(self.end_ns, step.end_ns)
@@ -89,7 +91,12 @@ class Branch:
     def skips_a_reply(self, step: Step) -> bool:
         """Whether this request answers some other reply than the last one seen here."""
         last_reply = step.turn.last_reply if step.turn else None
-        return bool(last_reply and self.asked and [call.id for call in last_reply.calls] != self.asked)
+        if not last_reply or not self.asked:
+            return False
+        if last_reply.calls:
+            return [call.id for call in last_reply.calls] != self.asked
+        # smolagents sends a reply's words back without its calls.
+        return digest(last_reply.text.strip()) != self.said
 
     def _is_resent(self, step: Step) -> bool:
         """A retry carries the same results again, and the tools did not run again."""

@@ -26,6 +26,7 @@ class SessionIndex:
         self._replies: Continuations[str] = Continuations(limit)
         self._early_requests: Continuations[str] = Continuations(limit)
         self._strays = Strays()
+        self._homes: Recent[str, None] = Recent(limit)
 
     def learn(self, step: Step) -> None:
         """Take in what this step says about identity. Steps may come in any order, but each only once."""
@@ -38,7 +39,7 @@ class SessionIndex:
         elif step.turn:
             self._follow_messages(step)
         if step.kind is Kind.MODEL and not step.stamp and (pair := self._strays.pair(step)):
-            self._join(*pair)
+            self._take_home(*pair)
 
     def session_of(self, step: Step) -> str:
         return (
@@ -82,6 +83,12 @@ class SessionIndex:
         else:
             self._replies.offer(leaves, step.trace_id)
 
+    def _take_home(self, stray: str, home: str) -> None:
+        # Strays of identical conversations can be crossed, and must not join the conversations themselves.
+        if self.resolve(stray) not in self._homes:
+            self._join(stray, home)
+        self._homes[self.resolve(home)] = None
+
     def _join(self, name: str, other: str) -> None:
         alias, session = self.resolve(name), self.resolve(other)
         if alias in self._explicit:
@@ -94,6 +101,9 @@ class SessionIndex:
 
 
 def _within(step: Step, links: Links) -> Links:
-    """The step's own trace comes first, or identical conversations that run at once would be crossed."""
-    service, trace = digest(step.service), digest(step.trace_id)
-    return (*(link ^ trace for link in links[-1:]), *(link ^ service for link in links))
+    """The step's own trace and instrumentor come first, or identical conversations would be crossed."""
+    if not links:
+        return ()
+    service = digest(step.service)
+    own = (links[-1] ^ digest(step.trace_id), links[0] ^ digest(step.service, step.instrumentor))
+    return (*own, *(link ^ service for link in links))

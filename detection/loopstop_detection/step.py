@@ -53,6 +53,8 @@ class Step:
     service: str = ""
     process: str = ""
     instrumentor: str = ""
+    # Those whose spans of the same call were merged into this step.
+    other_instrumentors: tuple[str, ...] = ()
     session: str = ""
     user: str = ""
     agent: str = ""

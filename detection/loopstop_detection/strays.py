@@ -23,8 +23,7 @@ class Strays:
             for other, other_home in reversed(self._waiting.get(key, ())):
                 for inner, outer, outer_home in ((other, call, home), (call, other, other_home)):
                     if not inner.parent_id and inner.fits_within(outer):
-                        # From the same instrumentor now, as far as any other span can tell.
-                        other.instrumentor = call.instrumentor
+                        other.instrumentors |= call.instrumentors
                         return inner.trace_id, outer_home
         for key in keys:
             self._waiting[key] = [*self._waiting.get(key, ())[-_ALIKE:], (call, home)]

@@ -11,6 +11,7 @@ from loopstop_detection.text import canonical, digest
 T = TypeVar("T")
 
 _CANDIDATES = 32
+_MOST_TWINS = 8
 
 
 @dataclass(slots=True)
@@ -21,7 +22,7 @@ class Call:
     span_id: str
     parent_id: str
     process: int
-    instrumentor: str
+    instrumentors: frozenset[str]
     start_ns: int
     end_ns: int
     tool: str
@@ -47,7 +48,7 @@ class Call:
             step.span_id,
             step.parent_id,
             digest(step.service, step.process),
-            step.instrumentor,
+            frozenset((step.instrumentor, *step.other_instrumentors)),
             step.start_ns,
             step.end_ns,
             step.tool,
@@ -69,7 +70,7 @@ class Call:
         """Whether another instrumentor made this span meanwhile, and nothing says that it is another call."""
         if (self.tool, self.process) != (outer.tool, outer.process):
             return False
-        if self.instrumentor == outer.instrumentor:
+        if self.instrumentors & outer.instrumentors:
             return False
         if self.start_ns < outer.start_ns or self.end_ns > outer.end_ns:
             return False
@@ -78,7 +79,8 @@ class Call:
 
     def stand_for(self, outer: "Call") -> None:
         """Take the outer span's place, so that no other claims this one, but a third may wrap both."""
-        self.parent_id, self.trace_id, self.instrumentor = outer.parent_id, outer.trace_id, outer.instrumentor
+        self.parent_id, self.trace_id = outer.parent_id, outer.trace_id
+        self.instrumentors |= outer.instrumentors
 
 
 class Twins:
@@ -142,6 +144,7 @@ def _completed(outer: Step, inner: Step) -> Step:
         outer,
         start_ns=max(inner.start_ns, outer.start_ns),
         end_ns=max(inner.end_ns, outer.start_ns),
+        other_instrumentors=(inner.instrumentor, *inner.other_instrumentors[:_MOST_TWINS]),
         error=outer.error or inner.error,
         user=outer.user or inner.user,
         agent=outer.agent or inner.agent,

@@ -213,3 +213,12 @@ def test_langchains_envelopes_hide_neither_a_loop_nor_progress(shape):
         paging.span("search", shape(lap, f"Page {lap}"), 0.1)
     assert (report(looping).session_id, found(report(looping))) == ("thread-1", [("repeat", 5)])
     assert found(report(paging)) == []
+
+
+def test_a_reply_that_is_sent_back_without_its_calls_is_no_gap():
+    agent = Agent(history=True).prompt("Go.")
+    for lap in range(8):
+        agent.step("search", {"query": "acme"}, "No results.", text=f"Let me look, take {lap}.")
+        agent.messages.pop()
+        agent.messages[-1]["parts"].pop()
+    assert found(report(agent)) == [("repeat", 5)]

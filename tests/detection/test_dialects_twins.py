@@ -123,3 +123,17 @@ def test_a_stream_whose_span_comes_after_its_tool_was_judged_does_not_run_it_aga
         stream.end_time_unix_nano = tool.end_time_unix_nano + 1000
     singly = [[step] for step in sorted(steps(agent.spans), key=lambda step: step.end_ns)]
     assert heard_live(singly)[0][1:] == (5, 6)
+
+
+def test_crossed_strays_do_not_join_the_conversations_that_they_belong_to():
+    agents = at_once(4, same_ids=True)
+    strays = [within(span, nested=False) for agent in agents for span in models(agent)]
+    made = both([span for agent in agents for span in agent.spans], strays)
+    assert [one.verdict for one in made] == ["ok"] * 4
+
+
+def test_a_quick_call_during_a_slow_one_that_looks_the_same_is_another_call():
+    agent = Agent()
+    slow = agent.span("chat", NO_CONTENT, 10)
+    quick = agent.wait(-8).span("chat", NO_CONTENT, 1)
+    assert summary(*both([slow, quick], [within(slow), within(quick)])) == ("ok", 2, 0, 200)
