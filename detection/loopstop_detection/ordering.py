@@ -15,6 +15,7 @@ UNSTAMPED_WAIT = 1.5
 SEVERAL_STREAMS_WAIT = 0.15
 GAP_WAIT = 5.0
 
+_TWIN_LEAD = 0.25
 _CLOCK_JUMP_NS = 3600 * 10**9
 _SOURCES = 1024
 
@@ -83,12 +84,20 @@ class ReorderBuffer:
         yield from replies_first(merged(self._due(now)))
 
     def _due(self, now: float) -> Iterator[Step | Gap]:
-        while self._ready and self._ready[0][2] <= now:
+        item: Step | Gap | None = None
+        while self._ready and (self._ready[0][2] <= now or self._next_encloses(item, now)):
             item = heapq.heappop(self._ready)[3]
             if isinstance(item, Gap) or item.stamp or item.kind not in CALLS:
                 yield item
             else:
                 yield from self._unless_late(item)
+
+    def _next_encloses(self, taken: Step | Gap | None, now: float) -> bool:
+        """A twin or a stream that was sent a moment later goes along with the step within it."""
+        _, _, due, step = self._ready[0]
+        if not isinstance(taken, Step) or not isinstance(step, Step) or taken.stamp or step.stamp:
+            return False
+        return due <= now + _TWIN_LEAD and step.start_ns <= taken.start_ns
 
     def _advance(self, name: str, stream: _Stream, now: float) -> None:
         due = now + (SEVERAL_STREAMS_WAIT if len(self._streams) > 1 else 0)

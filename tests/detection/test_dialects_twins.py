@@ -137,3 +137,16 @@ def test_a_quick_call_during_a_slow_one_that_looks_the_same_is_another_call():
     slow = agent.span("chat", NO_CONTENT, 10)
     quick = agent.wait(-8).span("chat", NO_CONTENT, 1)
     assert summary(*both([slow, quick], [within(slow), within(quick)])) == ("ok", 2, 0, 200)
+
+
+def test_twins_that_are_exported_one_by_one_are_still_merged():
+    agent = run(LOOP, shapes.genai, session="s1")
+    outer = steps(agent.spans, scope="framework")
+    inner = steps([within(span, NO_CONTENT) for span in agent.spans], scope="client")
+    live, findings = LiveSessions(DEFAULT), []
+    for lap, pair in enumerate(zip(inner, outer, strict=True)):
+        for step, delay in zip(pair, (0, 0.01), strict=True):
+            live.add(step, 10 * lap + delay)
+        while (due := live.next_due()) is not None:
+            findings += live.judge(due)
+    assert findings[0].finding.after_tool_calls == 5
