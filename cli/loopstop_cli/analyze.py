@@ -92,5 +92,14 @@ def describe(report: "Report") -> Iterator[str]:
         yield f"    {shown}{ended}"
     for reason, times in Counter(stop.reason for stop in report.stops).items():
         yield f"  stopped{f' {times} times' if times > 1 else ''}: {printable(reason, 300)}"
+    did = report.interventions
+    for number, noun, what in (
+        (did.phrases_removed, "phrase", "removed from tool output"),
+        (did.warnings, "warning", "handed to the model"),
+        (did.calls_delayed, "tool call", "delayed by a rate limit"),
+        (did.calls_refused, "tool call", "refused by a rate limit"),
+    ):
+        if number:
+            yield f"  {plural(number, noun)} {what}"
     for note in report.notes:
         yield f"  note: {note}"

@@ -5,12 +5,13 @@ from functools import partial
 from loopstop_detection.branches import MAX_BRANCHES, Branch
 from loopstop_detection.detectors import DETECTORS
 from loopstop_detection.detectors.base import Detection, Detector, Judged, Scope
+from loopstop_detection.detectors.budgets import Budgets
 from loopstop_detection.findings import Action, Finding, Mark
 from loopstop_detection.policy import Policy
-from loopstop_detection.progress import BranchProgress, Novelty, TeamProgress
+from loopstop_detection.progress import BranchProgress, Novelty, Standing, TeamProgress
 from loopstop_detection.recent import Recent
 from loopstop_detection.rules import Rules
-from loopstop_detection.step import Kind, Step
+from loopstop_detection.step import ASIDES, Kind, Step
 from loopstop_detection.tension import tension
 from loopstop_detection.text import digest
 from loopstop_detection.usage import Streaks, Usage
@@ -56,13 +57,14 @@ class Judge:
 
     def judge(self, step: Step, branch: Branch) -> list[Finding]:
         watch = self._branches[branch] = self._branches.get(branch) or _BranchWatch(self._policy)
-        judged = self._assess(step, branch, watch)
+        self._first_run = self._first_run or branch.run
+        judged = (self._assess_aside if step.kind in ASIDES else self._assess)(step, branch, watch)
         self.news += judged.in_team.novelty is Novelty.NEW
         findings = []
         stall_named = False
         for detectors in (watch.detectors, self._team_detectors, self._session_detectors):
             for detector in detectors:
-                detection = detector.observe(judged)
+                detection = detector.observe(judged) if step.kind in detector.sees else None
                 if detection is None or (action := detector.action(judged.rules)) == "off":
                     continue
                 if detector.names_a_stall and stall_named:
@@ -73,11 +75,17 @@ class Judge:
                 standing = judged.in_team if detector.watches == "team" else judged.in_branch
                 detection.last_progress = detection.last_progress or standing.last_progress
                 findings.append(self.finding(detection, Action(action), branch.run, judged.rules))
-        if stall_named:
+        if stall_named or (step.kind is Kind.PROGRESS and judged.in_branch.novelty is Novelty.NEW):
             watch.progress.start_over(judged.in_branch.clock_ns)
             for detectors in (watch.detectors, self._team_detectors):
                 detectors[:] = [type(one)(self._policy) if one.names_a_stall else one for one in detectors]
         return findings
+
+    def has_room(self, step: Step, branch: Branch) -> bool:
+        """Whether a proposed call is within its budgets. Asking counts nothing."""
+        watch = self._branches.get(branch) or _BranchWatch(self._policy)
+        budgets, judged = Budgets(self._policy), self._assess_aside(step, branch, watch)
+        return budgets.observe(judged) is None
 
     def finding(self, detection: Detection, action: Action, run: str, rules: Rules) -> Finding:
         runs = () if detection.whole_session else tuple(dict.fromkeys((run, *detection.other_runs)))
@@ -113,26 +121,43 @@ class Judge:
         budgets = (*run_usage.against(rules.budgets.run), *self.usage.against(rules.budgets.session))
         used = max((amount / limit if limit else 1 for _, amount, limit in budgets), default=0)
         self.tension = tension(stall.attempts.counted, watch.streaks.outcomes.bit_count(), used)
+        return self._judged(
+            step, branch, watch, rules, in_branch, self._team.judge(step, mark, rules, in_branch)
+        )
+
+    def _assess_aside(self, step: Step, branch: Branch, watch: _BranchWatch) -> Judged:
+        rules = self._policy.rules(step.service, step.agent, step.tool)
+        standing = watch.progress.pass_by(step, self.mark(step), rules)
+        return self._judged(step, branch, watch, rules, standing, standing)
+
+    def _judged(
+        self,
+        step: Step,
+        branch: Branch,
+        watch: _BranchWatch,
+        rules: Rules,
+        in_branch: Standing,
+        in_team: Standing,
+    ) -> Judged:
         return Judged(
             step=step,
-            mark=mark,
+            mark=self.mark(step),
             run=branch.run,
             attempt=branch.attempt,
             last_of_attempt=not branch.awaited,
             depth=branch.depth,
             rules=rules,
             in_branch=in_branch,
-            in_team=self._team.judge(step, mark, rules, in_branch),
-            stall=stall,
+            in_team=in_team,
+            stall=watch.progress.stall,
             streaks=watch.streaks,
-            run_usage=run_usage,
+            run_usage=self._run_usage(branch.run, step.agent, step.tool),
             session_usage=self.usage,
             usage_of=partial(self._run_usage, branch.run, step.agent),
             tension=self.tension,
         )
 
     def _run_usage(self, run: str, agent: str, tool: str) -> Usage:
-        self._first_run = self._first_run or run
         key = (run, self._policy.ledger(agent, tool))
         usage = self._runs[key] = self._runs.get(key) or Usage(self._policy.prices)
         return usage

@@ -14,18 +14,41 @@ _SHORTEST_BACKOFF_NS = 400_000_000
 
 
 class WaitingClock:
-    """Stands still during model calls, so the difference of two readings is time spent waiting."""
+    """Stands still during model calls, so the difference of two readings is time spent waiting.
 
-    __slots__ = ("_model_end_ns", "_model_ns")
+    It stands still for a rate limit too, since that wait is not the agent's patience. A tool that polls is
+    paced anyway, and its waits have to use up its allowance.
+    """
+
+    __slots__ = ("_refused", "_still_ns", "_still_until_ns")
 
     def __init__(self) -> None:
-        self._model_ns = self._model_end_ns = 0
+        self._still_ns = self._still_until_ns = 0
+        # The tool that was last told to back off, and the readings between which it was to stay away.
+        self._refused = ("", 0, 0)
 
-    def after(self, step: Step) -> int:
+    def after(self, step: Step, rules: Rules) -> int:
         if step.kind is Kind.MODEL:
-            self._model_ns += max(0, step.end_ns - max(step.start_ns, self._model_end_ns))
-            self._model_end_ns = max(self._model_end_ns, step.end_ns)
-        return step.end_ns - self._model_ns
+            self._stand_still(step.start_ns, step.end_ns)
+        elif step.kind is Kind.TOOL and not rules.polls:
+            self._skip_limit(step)
+        now_ns = step.end_ns - self._still_ns
+        if step.guarded.retry_after:
+            since_ns = self._refused[1] if self._refused[0] == step.tool else now_ns
+            self._refused = (step.tool, since_ns, now_ns + int(step.guarded.retry_after * 1e9))
+        return now_ns
+
+    def _skip_limit(self, step: Step) -> None:
+        tool, since_ns, until_ns = self._refused
+        if tool == step.tool:
+            self._still_ns += max(0, min(until_ns, step.start_ns - self._still_ns) - since_ns)
+        self._refused = ("", 0, 0)
+        if step.guarded.waited:
+            self._stand_still(step.start_ns, min(step.end_ns, step.start_ns + int(step.guarded.waited * 1e9)))
+
+    def _stand_still(self, start_ns: int, end_ns: int) -> None:
+        self._still_ns += max(0, end_ns - max(start_ns, self._still_until_ns))
+        self._still_until_ns = max(self._still_until_ns, end_ns)
 
 
 class Laps:

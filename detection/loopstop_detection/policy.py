@@ -12,7 +12,7 @@ from loopstop_detection.presets import CHANGES
 from loopstop_detection.rules import Price, Rules, SessionBudgets
 from loopstop_detection.text import canonical, digest, printable
 
-_OVERRIDES = ("services", "agents", "tools")
+OVERRIDES = ("services", "agents", "tools")
 
 
 class PolicyError(ValueError):
@@ -69,7 +69,7 @@ class Policy(Rules):
         """The whole policy, in the form of a file that gives it back."""
         table = self.model_dump(include=set(Rules.model_fields))
         table["prices"] = {model: price.model_dump(exclude_none=True) for model, price in self.prices.items()}
-        for kind in _OVERRIDES:
+        for kind in OVERRIDES:
             table[kind] = {
                 name: one.model_dump(exclude_unset=True) for name, one in getattr(self, kind).items()
             }
@@ -82,10 +82,16 @@ class Policy(Rules):
     @cached_property
     def detectors_in_use(self) -> frozenset[str]:
         """Those that are on for at least some step."""
-        overrides = [one for kind in _OVERRIDES for one in getattr(self, kind).values()]
+        overrides = [one for kind in OVERRIDES for one in getattr(self, kind).values()]
         tables = [self.model_dump(), *(one.model_dump(exclude_unset=True) for one in overrides)]
         sections = [section for table in tables for section in table.get("detectors", {}).items()]
         return frozenset(name for name, section in sections if section.get("action", "off") != "off")
+
+    @cached_property
+    def guards_in_use(self) -> frozenset[str]:
+        """The switches under `guards` that are on for at least some step."""
+        every = [self, *(one for kind in OVERRIDES for one in getattr(self, kind).values())]
+        return frozenset(name for rules in every for name, value in rules.guards if value is True)
 
     @cached_property
     def _resolved(self) -> dict[tuple[str | None, ...], Rules]:

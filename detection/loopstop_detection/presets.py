@@ -24,6 +24,7 @@ CHANGES: Mapping[str, dict[str, Any]] = {
             },
             "user": {"sessions": 3},
         },
+        "guards": {"sanitise": True},
     },
     "tight": {
         "detectors": {

@@ -71,7 +71,7 @@ class BranchProgress:
         self._question = ""
 
     def judge(self, step: Step, mark: Mark, attempt: str, rules: Rules) -> Standing:
-        clock_ns = self._clock.after(step)
+        clock_ns = self._clock.after(step, rules)
         if step.kind is Kind.MODEL:
             self._is_batch = bool(step.reply and len(step.reply.calls) > 1)
         novelty, signature = (Novelty.NEW, None) if rules.exempt else self._classify(step)
@@ -82,6 +82,15 @@ class BranchProgress:
             self._count(step, mark, attempt, rules, standing)
         if novelty is not Novelty.UNDECIDED:
             self._attempt, self._end_ns = attempt, step.end_ns
+        return standing
+
+    def pass_by(self, step: Step, mark: Mark, rules: Rules) -> Standing:
+        """An aside is no attempt. It changes nothing, unless it reports real progress."""
+        gained = (step.guarded.progress or 0) >= rules.detectors.low_progress.under
+        novelty = Novelty.NEW if gained else Novelty.UNDECIDED
+        standing = Standing(novelty, None, self._clock.after(step, rules), self._last_progress)
+        if gained:
+            self._last_progress = mark
         return standing
 
     def start_over(self, clock_ns: int) -> None:
@@ -121,7 +130,7 @@ class BranchProgress:
         if not step.says or (step.reply and step.reply.calls):
             return Novelty.UNDECIDED, None
         # The same answer to another question is news.
-        signature = digest("said", prompt, step.says)
+        signature = digest("said", prompt, step.says, step.state)
         if signature not in self._seen:
             return Novelty.NEW, signature
         # One request sent many times is sampling. Only a conversation that moves on, or a graph
@@ -191,7 +200,7 @@ class TeamProgress:
             old = signature in self._seen or in_branch.novelty is Novelty.REWORDED
             novelty = Novelty.REPEATED if old else Novelty.NEW
             self._seen[signature] = None
-        standing = Standing(novelty, signature, self._clock.after(step), self._last_progress)
+        standing = Standing(novelty, signature, self._clock.after(step, rules), self._last_progress)
         if novelty is Novelty.NEW:
             self._last_progress = mark
         return standing

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
 from loopstop_detection.findings import Finding
+from loopstop_detection.guards import Interventions
 from loopstop_detection.identity import SessionIndex
 from loopstop_detection.ordering import ReorderBuffer, position
 from loopstop_detection.policy import Policy
@@ -68,6 +69,7 @@ def report(session_id: str, steps: Iterable[Step], policy: Policy) -> Report:
         ended_at=datetime.fromtimestamp(ordered[-1].end_ns / 1e9, UTC),
         live_findings=each_once([step.finding for step in ordered if step.finding]),
         stops=[step.stop for step in ordered if step.stop],
+        interventions=Interventions.among(step.guarded for step in ordered),
         notes=[*([_HASHED] if hashed else []), *_notes(session)],
     )
 

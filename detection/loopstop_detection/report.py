@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from loopstop_detection.findings import Finding, Stop
+from loopstop_detection.guards import Interventions
 
 Verdict = Literal["ok", "warn", "pause", "kill"]
 
@@ -28,6 +29,7 @@ class Report(BaseModel):
     ended_at: datetime
     live_findings: list[Finding] = Field(description="What was found at the time, by an agent or the server.")
     stops: list[Stop] = Field(description="Each time that an agent refused to go on.")
+    interventions: Interventions = Interventions()
     notes: list[str] = Field(description="What could not be checked, and why.")
 
 

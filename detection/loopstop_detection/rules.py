@@ -6,6 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 
 Response = Literal["off", "warn", "pause", "kill"]
 Mode = Literal["enforce", "observe"]
+OnLimit = Literal["wait", "raise"]
+Language = Literal["en", "fr", "zh"]
 
 # TOML has no null, so a limit that does not apply is written "off".
 _FROM_OFF = BeforeValidator(lambda value: None if value == "off" else value)
@@ -29,6 +31,7 @@ class Cycle(Section):
     action: Response = "kill"
     steps: int = Field(7, ge=2)
     batch_steps: int = Field(10, ge=2)
+    laps: int = Field(3, ge=2)
 
 
 class Rewording(Section):
@@ -44,6 +47,11 @@ class Retry(Section):
 class EmptyReplies(Section):
     action: Response = "kill"
     times: int = Field(6, ge=2)
+
+
+class Refusals(Section):
+    action: Response = "kill"
+    times: int = Field(20, ge=2)
 
 
 class Hint(Section):
@@ -88,6 +96,7 @@ class RecentCall(Section):
 class LowProgress(Section):
     action: Response = "off"
     under: float = Field(0.1, gt=0, le=1)
+    reports: int = Field(1, ge=1)
 
 
 class Tension(Section):
@@ -101,6 +110,7 @@ class Detectors(Section):
     rewording: Rewording = Rewording()
     retry: Retry = Retry()
     empty_replies: EmptyReplies = EmptyReplies()
+    refusals: Refusals = Refusals()
     hint: Hint = Hint()
     delegation: Delegation = Delegation()
     courtesies: Courtesies = Courtesies()
@@ -147,6 +157,18 @@ class Pacing(Section):
     allowance_seconds: float = Field(3600, ge=0)
 
 
+class RateLimit(Section):
+    calls: Annotated[Annotated[int, Field(ge=1)] | None, _FROM_OFF, _TO_OFF] = None
+    seconds: float = Field(60, gt=0)
+    action: OnLimit = "wait"
+
+
+class Guards(Section):
+    sanitise: bool = False
+    warn_model: bool = False
+    language: Language = "en"
+
+
 class Rules(Section):
     """What applies to one step. It is also the shape of an override, where only the keys given count."""
 
@@ -156,6 +178,8 @@ class Rules(Section):
     pacing: Pacing = Pacing()
     detectors: Detectors = Detectors()
     budgets: Budgets = Budgets()
+    rate_limit: RateLimit = RateLimit()
+    guards: Guards = Guards()
 
 
 class Price(Section):

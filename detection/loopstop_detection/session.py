@@ -10,7 +10,7 @@ from loopstop_detection.ordering import Gap
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.runs import Prompts
-from loopstop_detection.step import CALLS, Kind, Step, as_tool_name
+from loopstop_detection.step import ASIDES, CALLS, Kind, Step, as_tool_name
 from loopstop_detection.turns import Turns
 from loopstop_detection.twins import Twins
 
@@ -42,6 +42,8 @@ class Session:
             self.judge.forget_stalls()
             return []
         step = self._turns.handoff_before(step) or step
+        if step.kind in ASIDES:
+            return self._tool_step(step)
         if step.kind not in CALLS:
             return []
         if twin := self._twins.earlier_twin(step):
@@ -52,6 +54,14 @@ class Session:
         findings = self._model_step(step) if step.kind is Kind.MODEL else self._tool_step(step)
         self._end_ns, self._trace_id = max(self._end_ns, step.end_ns), step.trace_id
         return findings
+
+    def has_room(self, proposed: Step) -> bool:
+        """Whether the budgets allow a stamped call that has not run. To have a finding, `observe` it."""
+        assert proposed.stamp
+        branch = self._branches.of_tool(proposed)
+        if branch.run != proposed.stamp.run:
+            branch = Branch(proposed.trace_id, proposed.stamp.run, depth=proposed.stamp.depth)
+        return self.judge.has_room(proposed, branch)
 
     def _tool_step(self, step: Step) -> list[Finding]:
         branch = self._branches.of_tool(step)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from loopstop_detection.findings import Finding, Stop
+from loopstop_detection.guards import UNGUARDED, Guarded
 from loopstop_detection.messages import Message, Turn
 from loopstop_detection.novelty.results import is_failure, is_not_yet
 from loopstop_detection.seals import Seal
@@ -31,11 +32,17 @@ class Kind(StrEnum):
     HANDOFF = "handoff"
     # Not a span of its own: one agent was seen to take up work that another gave it.
     DELEGATION = "delegation"
+    # A tool call that a rate limit turned away, or that is put to the budgets before it runs.
+    UNRUN = "unrun"
+    # The agent's own word on how far it has come.
+    PROGRESS = "progress"
     AGENT = "agent"
     OTHER = "other"
 
 
 CALLS = frozenset({Kind.MODEL, Kind.TOOL, Kind.HANDOFF})
+# These are judged too, but count as no call.
+ASIDES = frozenset({Kind.UNRUN, Kind.PROGRESS})
 
 
 @dataclass(slots=True)
@@ -60,6 +67,7 @@ class Step:
     agent: str = ""
     stamp: Stamp | None = None
     seal: Seal | None = None
+    guarded: Guarded = UNGUARDED
 
     model: str = ""
     provider: str = ""

@@ -11,6 +11,7 @@ from loopstop_detection.detectors.fan_out import FanOut
 from loopstop_detection.detectors.hint import Hint
 from loopstop_detection.detectors.low_progress import LowProgress
 from loopstop_detection.detectors.recent_call import RecentCall
+from loopstop_detection.detectors.refusals import Refusals
 from loopstop_detection.detectors.repeat import Repeat
 from loopstop_detection.detectors.retry import Retry
 from loopstop_detection.detectors.rewording import Rewording
@@ -24,6 +25,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     Cycle,
     Retry,
     EmptyReplies,
+    Refusals,
     Delegation,
     Courtesies,
     TokenGrowth,

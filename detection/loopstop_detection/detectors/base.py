@@ -9,7 +9,7 @@ from loopstop_detection.findings import Mark
 from loopstop_detection.policy import Policy
 from loopstop_detection.progress import Stall, Standing
 from loopstop_detection.rules import Response, Rules
-from loopstop_detection.step import Step
+from loopstop_detection.step import CALLS, Kind, Step
 from loopstop_detection.text import printable
 from loopstop_detection.usage import Streaks, Usage
 
@@ -63,6 +63,8 @@ class Detector(ABC):
     watches: ClassVar[Scope]
     # Detectors that name the shape of a stall share one finding: the first that fits.
     names_a_stall: ClassVar[bool] = False
+    # The kinds of step that it is shown.
+    sees: ClassVar[frozenset[Kind]] = CALLS | {Kind.DELEGATION}
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -77,7 +79,7 @@ class Detector(ABC):
 
     @abstractmethod
     def observe(self, judged: Judged) -> Detection | None:
-        """Called for every step, also where the action is off: those steps may be progress."""
+        """Called for every step that it sees, also where the action is off: those steps may be progress."""
 
 
 def listed(names: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.rules import Response, Rules
 from loopstop_detection.step import Kind, handoff_target
+from loopstop_detection.usage import Usage
 
 _UNITS = {"steps": "model calls", "tool_calls": "tool calls", "seconds": "seconds", "tokens": "tokens"}
 
@@ -23,6 +24,7 @@ class Budgets(Detector):
 
     name = "budget"
     watches = "session"
+    sees = Detector.sees | {Kind.UNRUN}
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
@@ -54,7 +56,7 @@ class Budgets(Detector):
         accounts = (("", judged.session_usage, budgets.session), (judged.run, judged.run_usage, budgets.run))
         for run, usage, limits in accounts:
             for name, used, limit in usage.against(limits):
-                if used + _asked_for(judged, name, self.policy) <= limit:
+                if used + _asked_for(judged, name, self.policy, usage) <= limit:
                     continue
                 if name != "steps" and _is_answer(judged) and (run, name) not in spent_before:
                     self._spent.add((run, name))
@@ -94,6 +96,7 @@ class Budgets(Detector):
                 False,
             )
         again = bool(step.reply and step.reply.calls and step.reply.calls[0].name == streaks.tool)
+        again |= bool(step.guarded.proposed) and step.tool == streaks.tool and not judged.attempt
         if again or step.kind is Kind.TOOL:
             rules = self.policy.rules(step.service, step.agent, streaks.tool)
             uses = None if rules.polls else rules.budgets.run.same_tool
@@ -105,15 +108,18 @@ class Budgets(Detector):
                 )
 
 
-def _asked_for(judged: Judged, name: str, policy: Policy) -> int:
+def _asked_for(judged: Judged, name: str, policy: Policy, usage: Usage) -> float:
     """What is sure to come next, so that the call past a limit is refused and not just noticed."""
     step = judged.step
+    if step.guarded.proposed:
+        idle = (step.end_ns - usage.end_ns) / 1e9 if usage.end_ns else 0
+        return {"tool_calls": step.guarded.proposed, "seconds": idle}.get(name, 0)
     ledger = policy.ledger(step.agent, "")
     if name == "tool_calls" and step.reply:
         tools = [call.name for call in step.reply.calls if not handoff_target(call.name)]
         return sum(policy.ledger(step.agent, tool) == ledger for tool in tools)
     # A delegation is seen in the model call that follows it, and that call speaks for itself.
-    return name == "steps" and step.kind in (Kind.TOOL, Kind.HANDOFF) and judged.last_of_attempt
+    return name == "steps" and step.kind in (Kind.TOOL, Kind.HANDOFF, Kind.UNRUN) and judged.last_of_attempt
 
 
 def _dollars(amount: float) -> str:

@@ -2,8 +2,6 @@
 
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
 
-_STALE_LAPS = 3
-
 
 class Cycle(Detector):
     """Catches a cycle of any period in any order, edit and revert, and being stuck across several tools.
@@ -25,7 +23,7 @@ class Cycle(Detector):
         laps = stall.laps.get(standing.signature or 0)
         # One call alone is a repeat, and has that detector's threshold.
         alone = stall.running is not None and stall.running.total >= stall.attempts.total
-        if laps is None or alone or laps.counted - (laps.steps[0] == standing.last_progress) < _STALE_LAPS:
+        if laps is None or alone or laps.counted - (laps.steps[0] == standing.last_progress) < limits.laps:
             return None
         message = (
             f"the agent went round {len(stall.laps)} earlier calls of {listed(stall.tools)} "

@@ -11,6 +11,7 @@ from loopstop_detection.dialects import (
     early_genai,
     events,
     genai,
+    guards,
     langchain,
     openinference,
     openllmetry,
@@ -77,6 +78,7 @@ def read_step(span: Span) -> Step:
     with suppress(RecursionError):
         if step.stamp:
             any(read(span, step) for read in _STAMPED_DIALECTS)
+            guards.fill(span, step)
         else:
             _read_foreign(span, step)
         if step.tool:

@@ -4,9 +4,9 @@ import re
 import unicodedata
 
 # Thai, Lao, Myanmar, Khmer, kana and Han.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
 # Python's \w leaves out the combining vowels of the Indic scripts.
-_WORD = re.compile(rf"([{_UNSPACED}]+)|(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])+")
+_WORD = re.compile(rf"([{UNSPACED}]+)|(?:[^\W{UNSPACED}]|[\u0900-\u0dff])+")
 _ACCENT = re.compile("[\u0300-\u036f]")
 
 

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, overlo
 
 from loopstop._internal import lifecycle
 from loopstop._internal.errors import AgentKilled, kill_within, shielded
+from loopstop._internal.guards.limits import Limit, checked_limit
 
 if TYPE_CHECKING:
+    from loopstop._internal.guards.tool_guard import ToolGuard
     from loopstop._internal.tool_call import ToolCall
 
 P = ParamSpec("P")
@@ -137,37 +139,67 @@ def context_headers() -> dict[str, str]:
 @overload
 def tool(function: Callable[P, R], /) -> Callable[P, R]: ...
 @overload
-def tool(*, name: str) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
-def tool(function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Callable[..., Any]:
-    """Trace a function as a tool, and refuse to run it after a kill. `name` is what the model calls it."""
+def tool(
+    *,
+    name: str | None = None,
+    max_calls: int | None = None,
+    per_seconds: float | None = None,
+    on_limit: Literal["wait", "raise"] | None = None,
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    max_calls: int | None = None,
+    per_seconds: float | None = None,
+    on_limit: Literal["wait", "raise"] | None = None,
+) -> Callable[..., Any]:
+    """Trace a function as a tool, and refuse to run it after a kill.
+
+    Args:
+        name: What the model calls it.
+        max_calls: A rate limit: the most calls that this process may start within `per_seconds`.
+        per_seconds: By default, 60.
+        on_limit: Whether a call over the limit waits for its turn (the default), or raises RateLimited.
+    """
+    limit = checked_limit(max_calls, per_seconds, on_limit)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         tool_name = name or getattr(function, "__name__", type(function).__name__)
 
         @functools.wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            call = _start_tool(tool_name, function, args, kwargs)
+            if lifecycle.is_disabled():
+                return function(*args, **kwargs)
+            call, guard = _start_tool(tool_name, limit, function, args, kwargs)
             with call.running():
-                call.returned(result := function(*args, **kwargs))
-            return result
+                guard.wait_for_turn()
+                return guard.returned(function(*args, **kwargs))
 
         @functools.wraps(function)
         async def guarded_async(*args: Any, **kwargs: Any) -> Any:
+            if lifecycle.is_disabled():
+                return await function(*args, **kwargs)
             await lifecycle.await_orders()
-            call = _start_tool(tool_name, function, args, kwargs)
+            call, guard = _start_tool(tool_name, limit, function, args, kwargs)
             with call.running(awaited=True):
-                call.returned(result := await function(*args, **kwargs))
-            return result
+                await guard.await_turn()
+                return guard.returned(await function(*args, **kwargs))
 
         return guarded_async if inspect.iscoroutinefunction(function) else guarded
 
     return decorate(function) if function else decorate
 
 
-def _start_tool(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> "ToolCall":
+def _start_tool(
+    name: str, limit: Limit | None, function: Callable[..., Any], args: Any, kwargs: Any
+) -> "tuple[ToolCall, ToolGuard]":
+    from loopstop._internal.guards.tool_guard import ToolGuard
     from loopstop._internal.tool_call import ToolCall, ToolUse
 
-    return ToolCall(lambda: ToolUse(name, _named_arguments(function, args, kwargs), by_framework=False))
+    call = ToolCall(lambda: ToolUse(name, _named_arguments(function, args, kwargs), by_framework=False))
+    return call, ToolGuard(call, name, limit)
 
 
 def _named_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any] | None:

@@ -18,7 +18,8 @@ from wrapt import wrap_function_wrapper
 
 from loopstop._internal import lifecycle, streams
 from loopstop._internal.errors import shielded
-from loopstop._internal.formats import Format, parsed
+from loopstop._internal.formats import Body, Format, parsed
+from loopstop._internal.guards.rewriting import rewritten
 from loopstop._internal.model_call import ModelCall
 
 # By the end of their paths. Those with no format cost money too, and are gated but not traced.
@@ -142,7 +143,22 @@ def _attempt(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
                 exchange.call.check()
             else:
                 _open(exchange, request)
+        with shielded("rewriting a request"):
+            if (
+                exchange.call
+                and exchange.format
+                and (body := rewritten(exchange.call, exchange.format, request.content))
+            ):
+                return _rebuilt(wrapped, args, kwargs, body)
     return request
+
+
+def _rebuilt(build: Any, args: Any, kwargs: dict[str, Any], body: Body) -> Any:
+    """The client makes the request anew from a copy of its options, and signs it afterwards if it has to."""
+    others = dict(kwargs)
+    options = others.pop("options", None) or args[0]
+    changes = {"json_data": body, "extra_json": None, "content": None}
+    return build(options.model_copy(update=changes), **others)
 
 
 def _open(exchange: _Exchange, http_request: Any) -> None:

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from opentelemetry.trace import SpanContext
@@ -18,6 +19,8 @@ from loopstop._internal.exchange import Request
 from loopstop._internal.laps import Course, visit_in
 from loopstop_detection.continuations import Continuations
 from loopstop_detection.findings import Finding
+from loopstop_detection.gains import Gains
+from loopstop_detection.lookout import Danger, Lookout
 from loopstop_detection.messages import History, Links, Message, ToolCall, Turn
 from loopstop_detection.orders import Subject
 from loopstop_detection.policy import Policy
@@ -25,6 +28,9 @@ from loopstop_detection.recent import Recent
 from loopstop_detection.runs import Prompts
 from loopstop_detection.session import Session
 from loopstop_detection.text import digest
+
+if TYPE_CHECKING:
+    from loopstop._internal.tool_call import RunningTool
 
 MAX_IDLE = 1024
 _RUNS = 64
@@ -44,6 +50,9 @@ class LocalSession:
     def __init__(self, session_id: str, policy: Policy) -> None:
         self.id = session_id
         self.engine = Session(policy)
+        self.lookout = Lookout(policy) if "warn_model" in policy.guards_in_use else None
+        # Tool calls that have begun and not ended, by run and ledger.
+        self.under_way: Counter[tuple[str, str]] = Counter()
         self.prompts = Prompts(policy.pacing.seconds)
         self.stream = new_id()
         self.sequence = 0
@@ -111,6 +120,7 @@ class Scope:
     tool: str = ""
     wraps_function: bool = False
     tool_is_over: bool = False
+    running: "RunningTool | None" = None
 
     def is_at_work(self) -> bool:
         return not self.tool_is_over and (self.block is None or self.block.open)
@@ -160,6 +170,10 @@ class Conversation:
     news: int = 0
     news_elsewhere: int = 0
     asks_again: bool = False
+    # What it has reported of its progress, and how often that was real. What it is about to be stopped for.
+    gains: Gains | None = None
+    advances: int = 0
+    danger: Danger | None = None
 
     @property
     def user(self) -> str:
@@ -190,6 +204,7 @@ class Conversation:
     def join_run(self, run: str) -> None:
         if run != self.run:
             self.run, self.refusals = run, 0
+            self.gains = self.danger = None
 
 
 @contextmanager

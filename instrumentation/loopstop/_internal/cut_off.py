@@ -11,7 +11,7 @@ from loopstop._internal.gate import Gate
 
 @contextmanager
 def interrupted_by_a_kill(
-    gate: Gate, conversation: Conversation, interrupt: Callable[[], None]
+    gate: Gate, conversation: Conversation | None, interrupt: Callable[[], None]
 ) -> Iterator[None]:
     """`interrupt` is to end the block in any way. It is called from any thread, and never afterwards."""
     kills: list[AgentKilled] = []

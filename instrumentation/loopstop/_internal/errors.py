@@ -1,6 +1,7 @@
 """The deliberate stop, and the shield that keeps every other failure of ours from the host."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,6 +54,20 @@ class BudgetExceeded(AgentKilled):
         """The budget's key in the policy, such as `steps` or `dollars`."""
         cause = self.finding or self.order
         return (cause.detector or "").removeprefix(_BUDGET) if cause else ""
+
+
+class RateLimited(Exception):
+    """A tool's rate limit turned this call away. It is no kill: try again after `retry_after` seconds."""
+
+    __module__ = "loopstop"
+
+    def __init__(self, tool: str, retry_after: float) -> None:
+        super().__init__(tool, retry_after)
+        self.tool = tool
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return f"{self.tool} is rate limited. Back off for {math.ceil(self.retry_after * 10) / 10:g} seconds."
 
 
 def kill_for(cause: "Finding | Order") -> type[AgentKilled]:

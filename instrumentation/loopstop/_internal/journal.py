@@ -22,6 +22,9 @@ from loopstop_detection.text import encodable
 
 Sink = Callable[[ReadableSpan, Step], None]
 
+# Shown every step of this process, under its lock. `loopstop.testing` counts with one.
+watchers: list[Callable[[Conversation, Step], None]] = []
+
 
 class Journal:
     def __init__(self, lock: threading.RLock, resource: Resource, sink: Sink, enforce: bool) -> None:
@@ -76,9 +79,14 @@ class Journal:
             self._sink(stamped, step)
         for finding in findings:
             self._found(conversation, finding)
+        if session.lookout:
+            conversation.danger = session.lookout.after(step, conversation.danger)
+        for watcher in watchers:
+            watcher(conversation, step)
 
     def _stamped(self, conversation: Conversation, run: str, span: ReadableSpan) -> ReadableSpan:
         attributes = {
+            **({stamps.STATE: f"advance {conversation.advances}"} if conversation.advances else {}),
             **(span.attributes or {}),
             **({stamps.USER: conversation.user} if conversation.user else {}),
             **({stamps.AGAIN: True} if conversation.asks_again else {}),

@@ -76,6 +76,11 @@ def runtime() -> "Runtime":
     return running
 
 
+def settings() -> "Settings":
+    """Those in use, or those that would be. Asking starts nothing."""
+    return _process.settings or _settings_from_environment()
+
+
 def _settings_from_environment() -> "Settings":
     from loopstop._internal.settings import Settings, read_settings
     from loopstop_detection.policy import Policy

@@ -22,10 +22,12 @@ class ModelCall:
     def __init__(self, runtime: Runtime, request: Request, start_ns: int | None = None) -> None:
         """Show the engine what this request brings: a plain loop's last result exists nowhere else."""
         self.runtime = runtime
-        self._request = request
+        self.request = request
         self._returned_ns: int | None = None
         self._ticket: int | None = None
         self.is_over = False
+        # For its span: how the request was changed on its way out.
+        self.notes: dict[str, int] = {}
         if (traced := traced_within.get()) is not None:
             traced.append(None)
         runtime.gate.await_orders()
@@ -39,6 +41,7 @@ class ModelCall:
             idle_ns = self._start_ns - conversation.session.active_ns
             answers, prompt = self._news()
             self._mark_observation()
+            self.answers = answers
             self._note_tool_calls(answers)
             conversations.choose_run(conversation, prompt, idle_ns, aside=bool(answers))
             conversation.requests += 1
@@ -98,10 +101,10 @@ class ModelCall:
 
     def _mark_observation(self) -> None:
         """A framework that gives its tools' results in the user's voice has not given a new task."""
-        scope, messages = self.conversation.scope, self._request.messages
+        scope, messages = self.conversation.scope, self.request.messages
         in_prose = self._turn.prompt and not self._turn.answers and messages[-1].role == "user"
         if in_prose and scope and scope.one_conversation and self.conversation.ran:
-            self._request.messages = [*messages[:-1], replace(messages[-1], role="tool")]
+            self.request.messages = [*messages[:-1], replace(messages[-1], role="tool")]
 
     def _note_tool_calls(self, answers: list[tuple[ToolCall, ToolResult]]) -> None:
         """Give a span to each call that had none."""
@@ -138,7 +141,7 @@ class ModelCall:
 
     def _names_for(self, reply: Message | None, answer_id: str) -> list[str]:
         """What a next request may call this reply, if it leaves the history to the provider."""
-        names = [name for name in (answer_id, self._request.follows) if name] if self._request.kept else []
+        names = [name for name in (answer_id, self.request.follows) if name] if self.request.kept else []
         if reply:
             self.runtime.conversations.keep_reply(names, reply)
         return names
@@ -151,7 +154,7 @@ class ModelCall:
             conversations.leave_unanswered(conversation, self._turn)
 
     def _write_span(self, answer: Answer, error: str = "") -> None:
-        conversation, request = self.conversation, self._request
+        conversation, request = self.conversation, self.request
         is_latest = conversation.requests == self._number
         # A stream that was left unread ends when it is collected. That delay is not model time.
         end_ns = (not is_latest and self._returned_ns) or time.time_ns()
@@ -162,7 +165,7 @@ class ModelCall:
             f"chat {request.model}".strip(),
             routed,
             trace.SpanKind.CLIENT,
-            model_attributes(request, answer),
+            model_attributes(request, answer) | self.notes,
             start_time=self._start_ns,
         )
         if error:

@@ -13,6 +13,7 @@ from opentelemetry.sdk.resources import Resource
 from loopstop._internal import recording, signing, tracing
 from loopstop._internal.conversations import Conversation, Conversations, current_scope, new_id
 from loopstop._internal.gate import Gate
+from loopstop._internal.guards.windows import Windows
 from loopstop._internal.journal import Journal
 from loopstop._internal.link import Link
 from loopstop._internal.privacy.export import Export, Outgoing
@@ -31,6 +32,7 @@ class Runtime:
         self.conversations: Conversations = (
             parent.conversations if parent else Conversations(settings.policy, settings.service)
         )
+        self.windows = Windows()
         self._put_off: deque[Callable[[], None]] = deque()
         process = f"{socket.gethostname()}:{os.getpid()}:{new_id()[:4]}"
         resource = Resource.create(

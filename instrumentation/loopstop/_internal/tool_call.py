@@ -1,9 +1,11 @@
 """One call of a tool, a `@loopstop.tool` function or a framework's, on its way through the gate."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import Span
 
 from loopstop._internal import lifecycle, tracing
@@ -11,6 +13,7 @@ from loopstop._internal.content import as_text, tool_attributes
 from loopstop._internal.conversations import Conversation, Scope, current_scope, within
 from loopstop._internal.cut_off import cancelled_by_a_kill
 from loopstop._internal.errors import kill_within, shielded
+from loopstop._internal.guards.proposals import account_of, propose
 from loopstop._internal.runtime import Runtime
 
 
@@ -25,12 +28,24 @@ class ToolUse:
     hands_to: str = ""
 
 
+@dataclass
+class RunningTool:
+    """What the code inside a traced call may add to it."""
+
+    conversation: Conversation
+    span: Span
+    # The result before it was sanitised, which is the one to judge.
+    original: str | None = None
+    at_end: Callable[[], None] | None = None
+
+
 class ToolCall:
     """Making one raises if the tool is not to run. With no use, or after a fault of ours, it does nothing."""
 
     def __init__(self, describe: Callable[[], ToolUse | None]) -> None:
-        self._runtime: Runtime | None = None
-        self._conversation: Conversation | None = None
+        self.runtime: Runtime | None = None
+        self.conversation: Conversation | None = None
+        self.running_tool: RunningTool | None = None
         self._span: Span | None = None
         self._scope: Scope | None = None
         self._use: ToolUse | None = None
@@ -42,8 +57,8 @@ class ToolCall:
     def inside(self, awaited: bool = False) -> Iterator[None]:
         """What the tool starts is part of this run, and stops with it. A kill cuts off an awaited tool."""
         with ExitStack() as stack:
-            if awaited and self._runtime:
-                stack.enter_context(cancelled_by_a_kill(self._runtime.gate, self._conversation))
+            if awaited and self.runtime:
+                stack.enter_context(cancelled_by_a_kill(self.runtime.gate, self.conversation))
             if self._scope:
                 stack.enter_context(within(self._scope))
             yield
@@ -64,6 +79,9 @@ class ToolCall:
         finally:
             if self._scope:
                 self._scope.tool_is_over = True
+                if self.running_tool and self.running_tool.at_end:
+                    with shielded("noting progress"):
+                        self.running_tool.at_end()
             if self._span:
                 self._span.end()
 
@@ -75,6 +93,7 @@ class ToolCall:
     def returned(self, result: object, failed: bool = False) -> None:
         """`result` is what the tool gave, without any envelope whose ids differ from call to call."""
         with shielded("noting a tool's result"):
+            result = (self.running_tool and self.running_tool.original) or result
             if self._span and (text := as_text("null" if result is None else result)) is not None:
                 self._span.set_attribute("gen_ai.tool.call.result", text)
             if self._span and failed:
@@ -88,10 +107,10 @@ class ToolCall:
     def paused(self) -> None:
         """The call waits for an approval, or for a result from elsewhere. It counts when it has one."""
         with shielded("noting a paused tool call"):
-            if self._span and self._use and self._runtime and self._conversation:
+            if self._span and self._use and self.runtime and self.conversation:
                 span, self._span = self._span, None
-                with self._runtime.lock:
-                    self._conversation.note_paused(self._use.name, self._use.call_id)
+                with self.runtime.lock:
+                    self.conversation.note_paused(self._use.name, self._use.call_id)
                 span.set_attribute("gen_ai.operation.name", "pause_tool")
                 span.end()
 
@@ -102,18 +121,31 @@ class ToolCall:
             conversations = runtime.conversations
             conversation = conversations.asker_of(use.name, use.call_id) or conversations.here(use.name)
         runtime.gate.check(conversation)
-        self._runtime, self._conversation, self._use = runtime, conversation, use
+        self.runtime, self.conversation, self._use = runtime, conversation, use
         if conversation is None or (outer and outer.take_wrapper_of(use.name)):
+            self.running_tool = outer.running if outer and conversation else None
             return
+        run, account = conversation.run, account_of(runtime, conversation, use.name)
         with runtime.lock:
-            conversation.note_running(use.name, use.call_id)
-        run = conversation.run
+            # Counted in the same breath, or calls in parallel would all find room.
+            if has_room := bool(use.hands_to) or propose(runtime, conversation, use.name):
+                conversation.note_running(use.name, use.call_id)
+                conversation.session.under_way[account] += 1
+        if not has_room:
+            runtime.gate.check(conversation)
+
+        def ended(span: ReadableSpan) -> None:
+            with runtime.lock:
+                conversation.session.under_way -= Counter([account])
+                runtime.journal.add(conversation, run, span)
+
         parent = conversation.reply_span or (outer.parent if outer else None)
-        routed = tracing.span_context(parent, lambda span: runtime.journal.add(conversation, run, span))
+        routed = tracing.span_context(parent, ended)
         attributes = tool_attributes(use.name, use.call_id, use.arguments, None)
         if use.hands_to:
             attributes["gen_ai.transfer.target.name"] = use.hands_to
         self._span = tracing.tracer().start_span(f"execute_tool {use.name}", routed, attributes=attributes)
+        self.running_tool = RunningTool(conversation, self._span)
         self._scope = Scope(
             conversation.session.id,
             conversation.user,
@@ -124,4 +156,5 @@ class ToolCall:
             conversation.depth,
             tool=use.name,
             wraps_function=use.by_framework,
+            running=self.running_tool,
         )

@@ -1,6 +1,6 @@
 """The JSON that model APIs speak, one file for each. It changes far less often than their clients do."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 from loopstop._internal.exchange import Answer, Request
@@ -18,6 +18,12 @@ class Format(Protocol):
     def add_event(self, body: Body, event: Body) -> bool:
         """Build up the answer from one event of a stream. Returns whether that was the last."""
 
+    def tool_outputs(self, body: Body) -> Iterator[tuple[Body, str]]:
+        """The record and key that hold each result that `read_request` finds, in the same order."""
+
+    def add_words(self, body: Body, words: str) -> bool:
+        """Put these at the end of a request, as the user's. Returns False if there is no place for them."""
+
 
 def parsed(data: bytes | bytearray) -> Body:
     body = parse_json(data.decode("utf-8", "replace"))
@@ -31,3 +37,22 @@ def record(value: object) -> Mapping[str, Any]:
 def append(holder: Body, key: str, piece: object) -> None:
     if isinstance(piece, str):
         holder[key] = (holder.get(key) or "") + piece
+
+
+def objects(value: object) -> list[Body]:
+    """Those in a list, to be changed in place."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def add_to_messages(body: Body, words: str) -> bool:
+    """Some servers want roles to alternate. A last message of the model's is a reply begun for it."""
+    last = next(reversed(objects(body.get("messages"))), None)
+    if last is None or last.get("role") == "assistant":
+        return False
+    if last.get("role") != "user":
+        body["messages"].append({"role": "user", "content": words})
+    elif isinstance(last.get("content"), list):
+        last["content"].append({"type": "text", "text": words})
+    else:
+        append(last, "content", f"\n\n{words}")
+    return True

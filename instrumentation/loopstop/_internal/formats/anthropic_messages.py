@@ -1,10 +1,10 @@
 """Anthropic's Messages API."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from loopstop._internal.exchange import Answer, Request
-from loopstop._internal.formats import Body, append, record
+from loopstop._internal.formats import Body, add_to_messages, append, objects, record
 from loopstop_detection.dialects.attributes import count, media, name, records
 from loopstop_detection.messages import Message, ToolCall, ToolResult
 
@@ -51,6 +51,14 @@ def add_event(body: Body, event: Body) -> bool:
             known = {key: value for key, value in record(event.get("usage")).items() if value is not None}
             body.update(delta, usage={**record(body.get("usage")), **known})
     return event.get("type") == "message_stop"
+
+
+def tool_outputs(body: Body) -> Iterator[tuple[Body, str]]:
+    blocks = (block for message in objects(body.get("messages")) for block in objects(message.get("content")))
+    return ((block, "content") for block in blocks if block.get("type") == "tool_result")
+
+
+add_words = add_to_messages
 
 
 def _message(role: str, content: object) -> Message:

@@ -1,10 +1,10 @@
 """OpenAI's Chat Completions, which most other providers and local servers speak too."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from loopstop._internal.exchange import Answer, Request
-from loopstop._internal.formats import Body, append, record
+from loopstop._internal.formats import Body, add_to_messages, append, objects, record
 from loopstop_detection.dialects.attributes import count, media, name, records
 from loopstop_detection.messages import Message, ToolCall, ToolResult
 
@@ -45,6 +45,15 @@ def add_event(body: Body, event: Body) -> bool:
             append(choice["message"].setdefault("function_call", {}), key, value)
     # Usage may still follow. The stream says when it is over.
     return False
+
+
+def tool_outputs(body: Body) -> Iterator[tuple[Body, str]]:
+    return (
+        (one, "content") for one in objects(body.get("messages")) if one.get("role") in ("tool", "function")
+    )
+
+
+add_words = add_to_messages
 
 
 def _add_to_call(calls: list[Body], piece: Mapping[str, Any]) -> None:

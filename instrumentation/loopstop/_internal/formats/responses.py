@@ -1,10 +1,10 @@
 """OpenAI's Responses API, where one reply is several items and the provider may keep the history."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from loopstop._internal.exchange import Answer, Request
-from loopstop._internal.formats import Body, record
+from loopstop._internal.formats import Body, objects, record
 from loopstop_detection.dialects.attributes import count, media, name, records
 from loopstop_detection.messages import Message, ToolCall, ToolResult
 
@@ -46,6 +46,19 @@ def add_event(body: Body, event: Body) -> bool:
     body["output"] = body.get("output") or items
     body.setdefault("status", "in_progress")
     return event.get("type") in _LAST_EVENTS
+
+
+def tool_outputs(body: Body) -> Iterator[tuple[Body, str]]:
+    return (
+        (one, "output") for one in objects(body.get("input")) if name(one, "type").endswith("_call_output")
+    )
+
+
+def add_words(body: Body, words: str) -> bool:
+    given = body.get("input") or []
+    earlier = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    body["input"] = [*earlier, {"role": "user", "content": words}]
+    return True
 
 
 def read_items(items: Iterable[Mapping[str, Any]]) -> list[Message]:

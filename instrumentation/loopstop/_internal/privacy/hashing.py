@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from loopstop._internal.signing import sign
-from loopstop_detection import stamps
+from loopstop_detection import guards, stamps
 from loopstop_detection.findings import Stop
 from loopstop_detection.messages import Message, Turn
 from loopstop_detection.span import Attributes
@@ -20,6 +20,7 @@ NAMES = frozenset(
     | {stamps.RUN, stamps.BRANCH, stamps.STREAM, stamps.SEQUENCE}
     | {"gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model", "gen_ai.response.model"}
     | {"gen_ai.tool.name", "gen_ai.transfer.target.name"}
+    | set(guards.KEYS)
 )
 _IDENTIFIER = re.compile(r"[\w.]{1,100}")
 
