@@ -66,7 +66,9 @@ def warn_on_import() -> None:
 
 def _warn_of_stranger(stranger: Stranger, _: ModuleType) -> None:
     with shielded("looking at an import"):
-        framework_loaded = any(one.module in sys.modules for one in LIBRARIES if not one.is_client)
+        framework_loaded = any(
+            (one.sign or one.module) in sys.modules for one in LIBRARIES if not one.is_client
+        )
         if not (stranger.is_client and framework_loaded) and installed_version(stranger.distribution):
             warn_once(
                 stranger.distribution,

@@ -31,5 +31,6 @@ def wrap_in_subclasses(base: type, wrappers: Mapping[str, Callable[..., Any]]) -
     base.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment]
     found: list[type] = base.__subclasses__()
     for cls in found:
-        found += [one for one in type.__subclasses__(cls) if one not in found]
+        below: list[type] = cls.__subclasses__()
+        found += [one for one in below if one not in found]
         wrap(cls)

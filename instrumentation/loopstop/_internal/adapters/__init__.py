@@ -36,8 +36,6 @@ LIBRARIES = (
         "langchain_classic", "langchain_classic", "langchain-classic", "1.0", "LangChain's AgentExecutor"
     ),
     Library("langgraph", "langgraph.pregel", "langgraph", "1.0", "LangGraph"),
-    Library("openai", "openai", "openai", "1.66", "the openai client"),
-    Library("anthropic", "anthropic", "anthropic", "0.51", "the anthropic client"),
     Library(
         "openai_agents", "agents", "openai-agents", "0.28", "the OpenAI Agents SDK", "agents.stream_events"
     ),

@@ -6,8 +6,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from wrapt import wrap_function_wrapper
-
+from loopstop._internal.adapters import wrap_on_import
 from loopstop._internal.agent_run import Entry, async_entry_point, hand_over
 from loopstop._internal.content import as_text
 from loopstop._internal.errors import AgentKilled, shielded
@@ -25,16 +24,13 @@ _NO_ID = "__fake_id__"
 
 
 def install() -> None:
-    for module, name, wrapper in (
-        # `run_sync` and `as_tool` end up in one of these two.
-        ("run", "AgentRunner.run", _run),
-        ("run", "start_streaming", _run_streamed),
-        ("run_internal.tool_execution", "_invoke_function_tool_with_metadata", _call_function),
-        ("run_internal.turn_resolution", "execute_handoffs", _hand_off),
-        *(("run_internal.tool_actions", f"{action}Action.execute", _act) for action in _ACTIONS),
-    ):
-        with shielded("adapting the OpenAI Agents SDK"):
-            wrap_function_wrapper(f"agents.{module}", name, wrapper)
+    # `run_sync` and `as_tool` end up in one of these two.
+    wrap_on_import("agents.run", {"AgentRunner.run": _run, "start_streaming": _run_streamed})
+    wrap_on_import(
+        "agents.run_internal.tool_execution", {"_invoke_function_tool_with_metadata": _call_function}
+    )
+    wrap_on_import("agents.run_internal.tool_actions", {f"{kind}Action.execute": _act for kind in _ACTIONS})
+    wrap_on_import("agents.run_internal.turn_resolution", {"execute_handoffs": _hand_off})
     wrap_in_subclasses(
         import_module("agents").Model, {"get_response": _ask, "stream_response": _ask_streamed}
     )

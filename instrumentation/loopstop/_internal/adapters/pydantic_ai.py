@@ -10,9 +10,9 @@ from importlib import import_module
 from typing import Any
 
 import orjson
-from wrapt import wrap_function_wrapper
 
 from loopstop._internal import lifecycle
+from loopstop._internal.adapters import wrap_on_import
 from loopstop._internal.agent_run import AgentRun, Entry
 from loopstop._internal.content import as_text
 from loopstop._internal.errors import shielded
@@ -28,13 +28,9 @@ _MADE_UP_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f]{3}-[0-9a-f]{4}-[0-9
 
 
 def install() -> None:
-    for module, name, wrapper in (
-        # Every way of running an agent goes through `iter`.
-        ("agent", "Agent.iter", _iter),
-        ("tool_manager", "ToolManager.execute_tool_call", _call_tool),
-    ):
-        with shielded("adapting Pydantic AI"):
-            wrap_function_wrapper(f"pydantic_ai.{module}", name, wrapper)
+    # Every way of running an agent goes through `iter`.
+    wrap_on_import("pydantic_ai.agent", {"Agent.iter": _iter})
+    wrap_on_import("pydantic_ai.tool_manager", {"ToolManager.execute_tool_call": _call_tool})
     model = import_module("pydantic_ai.models").Model
     wrap_in_subclasses(model, {"request": _ask, "request_stream": _ask_streamed})
 
