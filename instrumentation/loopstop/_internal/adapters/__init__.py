@@ -30,6 +30,8 @@ class Library:
 LIBRARIES = (
     Library("openai", "openai", "openai", "1.66", "the openai client", is_client=True),
     Library("anthropic", "anthropic", "anthropic", "0.51", "the anthropic client", is_client=True),
+    Library("crewai", "crewai", "crewai", "1.15", "CrewAI"),
+    Library("strands", "strands", "strands-agents", "1.70", "Strands Agents", sign="strands.agent.agent"),
     Library("smolagents", "smolagents", "smolagents", "1.26", "smolagents"),
     Library("langchain", "langchain_core", "langchain-core", "1.0", "LangChain"),
     Library(
