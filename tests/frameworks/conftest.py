@@ -1,4 +1,6 @@
 import os
+import tempfile
+from importlib.util import find_spec
 
 import pytest
 
@@ -18,6 +20,10 @@ os.environ |= {
     "PYDANTIC_AI_NO_BANNER": "1",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
 }
+if find_spec("crewai"):
+    # It writes keys, settings and databases under the home folder.
+    _HOME = tempfile.TemporaryDirectory()
+    os.environ |= dict.fromkeys(("HOME", "CREWAI_STORAGE_DIR", "XDG_DATA_HOME"), _HOME.name)
 
 
 @pytest.fixture(autouse=True)

@@ -162,7 +162,7 @@ async def _gated(
 ) -> AsyncGenerator[Any, None]:
     await lifecycle.await_orders()
     call = FrameworkModelCall(read_request)
-    async with aclosing(stepped_async(start, partial(call.inside, awaited=True))) as events:
+    async with aclosing(call.streamed(start)) as events:
         async for event in events:
             with shielded("reading a stream"):
                 note(event)

@@ -1,0 +1,33 @@
+"""A crew on CrewAI that knows nothing of Loopstop.
+
+    loopstop run -- python examples/crewai_agent.py "What was Acme's revenue?"
+
+It needs OPENAI_API_KEY, or the scripted model: see scripted.py.
+"""
+
+import sys
+
+from crewai import Agent, Crew, Task
+from crewai.tools import tool
+
+
+@tool
+def search_web(query: str) -> str:
+    """Search the web."""
+    print(f"searching for {query!r}")
+    return "No results found. Try again."
+
+
+researcher = Agent(
+    role="Researcher",
+    goal="Answer questions about companies.",
+    backstory="You check every figure.",
+    llm="openai/gpt-4o-mini",
+    tools=[search_web],
+    respect_context_window=False,
+)
+task = Task(description="{question}", expected_output="One sentence.", agent=researcher)
+crew = Crew(agents=[researcher], tasks=[task])
+
+if __name__ == "__main__":
+    print(crew.kickoff({"question": " ".join(sys.argv[1:]) or "What was Acme's revenue?"}))
