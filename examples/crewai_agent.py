@@ -5,10 +5,14 @@
 It needs OPENAI_API_KEY, or the scripted model: see scripted.py.
 """
 
+import logging
 import sys
 
 from crewai import Agent, Crew, Task
 from crewai.tools import tool
+
+# It warns at every request that its token count is an estimate.
+logging.getLogger("crewai.llms.base_llm").setLevel(logging.ERROR)
 
 
 @tool
@@ -24,7 +28,6 @@ researcher = Agent(
     backstory="You check every figure.",
     llm="openai/gpt-4o-mini",
     tools=[search_web],
-    respect_context_window=False,
 )
 task = Task(description="{question}", expected_output="One sentence.", agent=researcher)
 crew = Crew(agents=[researcher], tasks=[task])

@@ -1,5 +1,6 @@
 """Noticing that one agent took up another's work, while the spans that would say so are still open."""
 
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from loopstop_detection.text import is_placeholder, parse_json
 _OFFERS = 32
 _SHORTEST_QUOTE = 12
 _KEPT_CHARACTERS = 256
+# A swarm of Strands lists its hand-offs so far in each prompt, which would make every one look new.
+_ROLL_CALL = re.compile(r"Previous agents who worked on this: .*")
 
 
 @dataclass(slots=True)
@@ -48,7 +51,7 @@ class Delegations:
             return None
         delegation = step.implied()
         delegation.kind, delegation.agent, delegation.target = Kind.DELEGATION, giver, step.actor
-        delegation.arguments, delegation.depth = prompt, depth
+        delegation.arguments, delegation.depth = _ROLL_CALL.sub("", prompt), depth
         return delegation
 
     def note_reply(self, step: Step, branch: Branch) -> None:

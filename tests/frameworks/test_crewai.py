@@ -9,7 +9,7 @@ from crewai.flow import Flow, listen, start
 from crewai.tools import tool
 
 import loopstop
-from loopstop.testing import Call, Reply, call, say
+from loopstop.testing import call, say
 from tests.frameworks import contract
 from tests.frameworks.contract import HEALTHY, LOOP, Contract, way
 from tests.frameworks.programs import assert_example_is_stopped, run_program
@@ -17,6 +17,7 @@ from tests.frameworks.programs import assert_example_is_stopped, run_program
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:crewai")
 
 NEEDLE = call("search", query="needle")
+THOUGHTS = ["I will look.", "Once more.", "Perhaps now.", "Odd.", "It must be there.", "Patience.", "Hm."]
 
 
 def chat(model, **options):
@@ -57,12 +58,20 @@ def agent_alone_on_anthropic(model, search, prompt):
 
 @pytest.mark.parametrize(
     "way",
-    [way(kicked_off), way(streamed, streams=True), way(awaited, in_thread=True), way(agent_alone_on_anthropic)],
+    [
+        way(kicked_off),
+        way(streamed, streams=True),
+        way(awaited, in_thread=True),
+        way(agent_alone_on_anthropic),
+    ],
 )
 class TestCrewAI(Contract):
     def test_the_same_call_many_times_in_one_reply_is_no_loop(self, way, scripted, recorded):
         """CrewAI's own guard takes five such calls for a loop, and demands the answer at once."""
-        model, (search, runs) = scripted([self.asks_for(*["needle"] * 6, "other"), say("Done.")]), contract.tool()
+        model, (search, runs) = (
+            scripted([self.asks_for(*["needle"] * 6, "other"), say("Done.")]),
+            contract.tool(),
+        )
         assert way.run(model, search, HEALTHY) == "Done."
         assert [(one.verdict, one.llm_calls, one.tool_calls) for one in recorded()] == [("ok", 2, len(runs))]
 
@@ -86,11 +95,16 @@ class Own(BaseLLM):
             return reply.text if self.native else f"Thought: I know.\nFinal Answer: {reply.text}"
         if self.native:
             return [
-                {"toolUseId": f"use-{id(self)}-{len(self.requests)}-{i}", "name": one.name, "input": one.arguments}
+                {
+                    "toolUseId": f"use-{id(self)}-{len(self.requests)}-{i}",
+                    "name": one.name,
+                    "input": one.arguments,
+                }
                 for i, one in enumerate(reply.calls)
             ]
         (asked,) = reply.calls
-        return f"Thought: I will look.\nAction: {asked.name}\nAction Input: {json.dumps(asked.arguments)}"
+        thought = THOUGHTS[len(self.requests) % len(THOUGHTS)]
+        return f"Thought: {thought}\nAction: {asked.name}\nAction Input: {json.dumps(asked.arguments)}"
 
 
 def own(script, **options):
@@ -205,7 +219,9 @@ def test_each_input_of_a_batch_is_a_session(search, recorded):
 def test_an_awaited_crew_raises_the_kill_in_the_session_that_made_it(search, kickoff, streams):
     async def work():
         with loopstop.session("request-1"):
-            output = await getattr(crew_of(agent_on(in_turn(NEEDLE), search), LOOP, stream=streams), kickoff)()
+            output = await getattr(
+                crew_of(agent_on(in_turn(NEEDLE), search), LOOP, stream=streams), kickoff
+            )()
         return [chunk async for chunk in output]
 
     assert killed_by(asyncio.run, work()).session_id == "request-1"

@@ -14,7 +14,8 @@ from strands.models.anthropic import AnthropicModel
 from strands.models.openai import OpenAIModel
 from strands.models.openai_responses import OpenAIResponsesModel
 from strands.multiagent import GraphBuilder, Swarm
-from strands.session import FileSessionManager
+from strands.session import SnapshotSessionManager
+from strands.storage import LocalFileStorage
 
 import loopstop
 from loopstop.testing import Call, Reply, call, say
@@ -132,7 +133,11 @@ def test_bedrock_is_judged_and_its_tokens_are_counted(search, recorded, replies,
         killed_by(agent, "Look.") if verdict == "kill" else agent("Look.")
     (report,) = recorded()
     assert (report.verdict, report.llm_calls, next(serials)) == (verdict, 5, 5)
-    assert (report.tool_calls, report.input_tokens, report.output_tokens) == (4 + (verdict == "kill"), 500, 25)
+    assert (report.tool_calls, report.input_tokens, report.output_tokens) == (
+        4 + (verdict == "kill"),
+        500,
+        25,
+    )
 
 
 def test_a_kill_hangs_up_on_a_bedrock_reply_that_never_ends(server, session_id):
@@ -149,6 +154,7 @@ def test_a_kill_hangs_up_on_a_bedrock_reply_that_never_ends(server, session_id):
         assert killed_by(agent_on(bedrock(url)), "Talk.").order
 
 
+@pytest.mark.filterwarnings("ignore:The conversation_manager")
 def test_a_loop_is_seen_through_a_window_that_keeps_little_history(search):
     window = SlidingWindowConversationManager(window_size=4, per_turn=True)
     model = Own(lambda _: NEEDLE)
@@ -184,10 +190,20 @@ def test_an_agent_whose_messages_are_cleared_starts_a_new_session(search):
 
 def test_the_session_manager_names_the_session_and_keeps_a_history_that_can_go_on(search, tmp_path):
     def restored(model):
-        return agent_on(model, search, session_manager=FileSessionManager("chat-7", str(tmp_path)))
+        manager = SnapshotSessionManager("chat-7", storage=LocalFileStorage(str(tmp_path)))
+        return agent_on(model, search, session_manager=manager)
 
     assert killed_by(restored(in_turn(NEEDLE)), "Look.").session_id == "chat-7"
     assert restored(in_turn(*pages(1)))("Read page one instead.").stop_reason == "end_turn"
+
+
+def test_strangers_who_leave_the_session_unnamed_do_not_share_a_kill(search, tmp_path):
+    def stranger(name, model):
+        manager = SnapshotSessionManager(storage=LocalFileStorage(str(tmp_path / name)))
+        return agent_on(model, search, session_manager=manager)
+
+    killed_by(stranger("ann", in_turn(NEEDLE)), "Look.")
+    assert stranger("bob", in_turn(*pages(1)))("Look.").stop_reason == "end_turn"
 
 
 @pytest.mark.parametrize("asks", ["hook", "tool"])
@@ -234,7 +250,9 @@ def test_a_tool_that_yields_and_one_that_fails_work_as_ever(recorded):
 
     both = Reply(calls=[Call("report", {"topic": "a"}), Call("fail", {"why": "no paper"})])
     agent = agent_on(in_turn(both, say("Done.")), report, fail)
-    streamed = [one["tool_stream_event"]["data"] for one in asyncio.run(events()) if "tool_stream_event" in one]
+    streamed = [
+        one["tool_stream_event"]["data"] for one in asyncio.run(events()) if "tool_stream_event" in one
+    ]
     assert streamed == ["half", "whole"]
     assert [block["toolResult"]["status"] for block in agent.messages[2]["content"]] == ["success", "error"]
     assert [one.tool_calls for one in recorded()] == [2]

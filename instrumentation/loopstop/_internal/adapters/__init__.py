@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
@@ -59,6 +60,10 @@ def wrap_on_import(module: str, wrappers: Mapping[str, Callable[..., object]]) -
                 wrap_function_wrapper(loaded, name, wrapper)
 
     register_post_import_hook(wrap, module)
+
+
+def argument(args: tuple[Any, ...], kwargs: Mapping[str, Any], position: int, name: str) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name)
 
 
 def _install(library: Library, _: ModuleType) -> None:

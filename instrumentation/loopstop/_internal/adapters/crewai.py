@@ -6,23 +6,22 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from loopstop._internal.adapters import crewai_models
+from loopstop._internal.adapters import argument, crewai_models, wrap_on_import
 from loopstop._internal.agent_run import Describe, Entry, Wrapper, async_entry_point, entry_point
 from loopstop._internal.content import as_text
 from loopstop._internal.conversations import current_scope, within
-from loopstop._internal.errors import kill_within, shielded
-from loopstop._internal.patching import argument, wrap
+from loopstop._internal.errors import Unwind, kill_within, shielded
 from loopstop._internal.tool_call import ToolCall, ToolUse
 
 
 def install() -> None:
-    wrap("crewai.crew", {"Crew.kickoff": _entry(_crew), "Crew.akickoff": _async_entry(_crew)})
-    wrap("crewai.task", {"Task._execute_core": _task, "Task._aexecute_core": _async_task})
-    wrap(
+    wrap_on_import("crewai.crew", {"Crew.kickoff": _entry(_crew), "Crew.akickoff": _async_entry(_crew)})
+    wrap_on_import("crewai.task", {"Task._execute_core": _task})
+    wrap_on_import(
         "crewai.flow.flow",
         {"Flow.kickoff_async": _async_entry(_flow), "Flow.resume_async": _async_entry(_resumed_flow)},
     )
-    wrap(
+    wrap_on_import(
         "crewai.agent.core",
         {
             "Agent.execute_task": _entry(_agent_on_task),
@@ -31,15 +30,17 @@ def install() -> None:
             "Agent.kickoff_async": _async_entry(_agent),
         },
     )
-    wrap("crewai.lite_agent", {"LiteAgent.kickoff": _entry(_agent)})
+    wrap_on_import("crewai.lite_agent", {"LiteAgent.kickoff": _entry(_agent)})
 
-    wrap("crewai.agents.agent_executor", {"AgentExecutor._execute_single_native_tool_call": _native_tool})
-    wrap("crewai.agents.step_executor", {"execute_single_native_tool_call": _native_tool})
+    wrap_on_import(
+        "crewai.agents.agent_executor", {"AgentExecutor._execute_single_native_tool_call": _native_tool}
+    )
+    wrap_on_import("crewai.agents.step_executor", {"execute_single_native_tool_call": _native_tool})
     # Each of these has imported the function by name.
     for module in ("agents.agent_executor", "agents.step_executor", "lite_agent"):
-        wrap(f"crewai.{module}", {"execute_tool_and_check_finality": _text_tool})
+        wrap_on_import(f"crewai.{module}", {"execute_tool_and_check_finality": _text_tool})
     for module, kind in (("crew", "chunk"), ("flow.runtime", "frame")):
-        wrap(
+        wrap_on_import(
             f"crewai.{module}",
             {f"create_{kind}_generator": _later, f"create_async_{kind}_generator": _async_later},
         )
@@ -70,11 +71,16 @@ def _resumed_flow(flow: Any, args: Any, kwargs: Any) -> Entry:
 
 def _agent_on_task(agent: Any, args: Any, kwargs: Any) -> Entry:
     prompt = [argument(args, kwargs, 0, "task").description, argument(args, kwargs, 1, "context")]
-    return Entry(agent, agent.role.strip(), prompt, one_conversation=True)
+    return _at_work(agent, prompt)
 
 
 def _agent(agent: Any, args: Any, kwargs: Any) -> Entry:
-    return Entry(agent, agent.role.strip(), argument(args, kwargs, 0, "messages"), one_conversation=True)
+    return _at_work(agent, argument(args, kwargs, 0, "messages"))
+
+
+def _at_work(agent: Any, prompt: object) -> Entry:
+    calls = crewai_models.read_text_calls
+    return Entry(agent, agent.role.strip(), prompt, one_conversation=True, calls_in_text=calls)
 
 
 def _in_event_loop() -> bool:
@@ -85,50 +91,41 @@ def _in_event_loop() -> bool:
 
 
 @contextmanager
-def _failing_plainly() -> Iterator[None]:
-    """An Unwind would leave a task's future unset for ever, and CrewAI's stack of open events unbalanced."""
-    open_events = None
+def _closing_events() -> Iterator[None]:
+    """An Unwind passes the handlers that close CrewAI's open events, whose stack would grow and overflow."""
+    stack = None
     with shielded("reading CrewAI's events"):
-        open_events = import_module("crewai.events.event_context")._event_id_stack
-        before = open_events.get()
+        stack = import_module("crewai.events.event_context")._event_id_stack
+        before = stack.get()
     try:
         yield
     except BaseException as error:
-        if (killed := kill_within(error)) is None:
-            raise
-        if open_events:
-            open_events.set(before)
-        raise killed from None
+        if stack and kill_within(error):
+            stack.set(before)
+        raise
 
 
 def _entry(describe: Describe) -> Wrapper:
-    enter = entry_point(describe)
-
-    def wrapper(*call: Any) -> Any:
-        with _failing_plainly():
-            return enter(*call)
-
-    return wrapper
+    return _closing_events()(entry_point(describe))
 
 
 def _async_entry(describe: Describe) -> Wrapper:
     enter = async_entry_point(describe)
 
     async def wrapper(*call: Any) -> Any:
-        with _failing_plainly():
+        with _closing_events():
             return await enter(*call)
 
     return wrapper
 
 
 def _task(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    with _failing_plainly():
-        return wrapped(*args, **kwargs)
-
-
-async def _async_task(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    with _failing_plainly():
-        return await wrapped(*args, **kwargs)
+    """On a thread of its own, only an ordinary exception reaches the future that the crew waits for."""
+    try:
+        with _closing_events():
+            return wrapped(*args, **kwargs)
+    except Unwind as unwind:
+        raise unwind.killed from None
 
 
 def _later(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -167,9 +164,8 @@ def _native_tool(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 def _text_tool(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     def describe() -> ToolUse:
-        action = argument(args, kwargs, 0, "agent_action")
-        name = import_module("crewai.utilities.string_utils").sanitize_tool_name(action.tool)
-        return ToolUse(name, action.tool_input)
+        asked = crewai_models.read_action(argument(args, kwargs, 0, "agent_action"))
+        return ToolUse(asked.name, asked.arguments)
 
     call = ToolCall(describe)
     with call.running():

@@ -1,19 +1,19 @@
 """CrewAI's `BaseLLM`, behind which are LiteLLM, Bedrock, Gemini, Azure and models of the user's own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
 from loopstop._internal import lifecycle
+from loopstop._internal.adapters import argument, wrap_on_import
 from loopstop._internal.content import as_text
 from loopstop._internal.errors import shielded
 from loopstop._internal.exchange import Answer, Request
 from loopstop._internal.formats import chat_completions
 from loopstop._internal.framework_model import FrameworkModelCall
-from loopstop._internal.patching import argument, wrap
 from loopstop._internal.subclasses import wrap_in_subclasses
 from loopstop_detection.messages import Message, ToolCall
 
@@ -34,7 +34,7 @@ _current: ContextVar[_Call | None] = ContextVar("loopstop_crewai_call", default=
 def install() -> None:
     module = "crewai.llms.base_llm"
     wrap_in_subclasses(import_module(module).BaseLLM, {"call": _call, "acall": _call_async})
-    wrap(
+    wrap_on_import(
         module,
         {
             "BaseLLM._track_token_usage_internal": _note_usage,
@@ -49,6 +49,20 @@ def read_call(asked: object) -> ToolCall | None:
     """Each provider's tool calls come in its own shape."""
     parts = import_module("crewai.utilities.agent_utils").extract_tool_call_info(asked)
     return ToolCall(parts[0] or "", parts[1], parts[2] or "{}") if parts else None
+
+
+def read_text_calls(text: str) -> list[ToolCall]:
+    """A model with no tool calls of its own writes "Action:" and "Action Input:"."""
+    parser = import_module("crewai.agents.parser")
+    with suppress(parser.OutputParserError):
+        if isinstance(action := parser.parse(text), parser.AgentAction):
+            return [read_action(action)]
+    return []
+
+
+def read_action(action: Any) -> ToolCall:
+    name = import_module("crewai.utilities.string_utils").sanitize_tool_name(action.tool)
+    return ToolCall("", name, action.tool_input)
 
 
 def _call(wrapped: Any, llm: Any, args: Any, kwargs: Any) -> Any:

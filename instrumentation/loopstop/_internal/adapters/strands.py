@@ -12,19 +12,20 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from loopstop._internal import lifecycle
+from loopstop._internal.adapters import argument, wrap_on_import
 from loopstop._internal.agent_run import Entry, async_entry_point, async_streaming_entry_point
 from loopstop._internal.content import as_text
 from loopstop._internal.errors import kill_within, shielded
 from loopstop._internal.exchange import Answer, Request
 from loopstop._internal.formats import Body, converse, record
 from loopstop._internal.framework_model import FrameworkModelCall
-from loopstop._internal.patching import argument, wrap
 from loopstop._internal.stepping import stepped_async
 from loopstop._internal.subclasses import wrap_in_subclasses
 from loopstop._internal.tool_call import ToolCall, ToolUse
 from loopstop_detection.messages import Message
 
-_UNNAMED = ("Strands Agents", "default_swarm", "default_graph")
+# What Strands calls an agent, a team or a session that its user has not named.
+_DEFAULTS = ("Strands Agents", "default_swarm", "default_graph", "default-session")
 # These log a member's kill as a failure, most of them with a traceback.
 _LOGGERS = ("multiagent.swarm", "multiagent.graph", "agent._agent_as_tool", "tools.executors._executor")
 
@@ -32,16 +33,16 @@ _sessions: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def install() -> None:
-    wrap(
+    wrap_on_import(
         "strands.agent.agent",
         {
             "Agent.stream_async": async_streaming_entry_point(partial(_agent, 0)),
             "Agent.structured_output_async": async_entry_point(partial(_agent, 1)),
         },
     )
-    wrap("strands.multiagent.swarm", {"Swarm.stream_async": async_streaming_entry_point(_team)})
-    wrap("strands.multiagent.graph", {"Graph.stream_async": async_streaming_entry_point(_team)})
-    wrap("strands.tools.executors._executor", {"_run_tool": _run_tool})
+    wrap_on_import("strands.multiagent.swarm", {"Swarm.stream_async": async_streaming_entry_point(_team)})
+    wrap_on_import("strands.multiagent.graph", {"Graph.stream_async": async_streaming_entry_point(_team)})
+    wrap_on_import("strands.tools.executors._executor", {"_run_tool": _run_tool})
     wrap_in_subclasses(
         import_module("strands.models.model").Model,
         {"stream": _stream, "structured_output": _structured_output},
@@ -55,17 +56,17 @@ def _agent(position: int, agent: Any, args: Any, kwargs: Any) -> Entry:
     # An agent keeps its messages from call to call, and is one conversation until they are cleared.
     if not agent.messages or agent not in _sessions:
         _sessions[agent] = secrets.token_hex(16)
-    session = getattr(agent._session_manager, "session_id", None) or _sessions[agent]
-    return Entry(agent, _name(agent.name), prompt, session, one_conversation=True)
+    session = _chosen(getattr(agent._session_manager, "session_id", None)) or _sessions[agent]
+    return Entry(agent, _chosen(agent.name), prompt, session, one_conversation=True)
 
 
 def _team(team: Any, args: Any, kwargs: Any) -> Entry:
-    session = getattr(team.session_manager, "session_id", None)
-    return Entry(team, _name(team.id), _prompt(argument(args, kwargs, 0, "task")), session, is_team=True)
+    session = _chosen(getattr(team.session_manager, "session_id", None))
+    return Entry(team, _chosen(team.id), _prompt(argument(args, kwargs, 0, "task")), session, is_team=True)
 
 
-def _name(name: str) -> str | None:
-    return None if name in _UNNAMED else name
+def _chosen(name: str | None) -> str | None:
+    return None if name in _DEFAULTS else name
 
 
 def _prompt(prompt: Any) -> object:
