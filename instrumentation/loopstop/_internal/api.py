@@ -32,6 +32,7 @@ def init(
     privacy: Literal["mask", "hash", "off"] | None = None,
     mask: Iterable[str | re.Pattern[str]] = (),
     signing_key: str | None = None,
+    peers: Iterable[str] = (),
 ) -> None:
     """Trace this process's model calls, and stop its agents when they loop or are told to.
 
@@ -48,6 +49,7 @@ def init(
         privacy: What is exported: content with its secrets masked (the default), only hashes, or all of it.
         mask: Regular expressions for more secrets to mask.
         signing_key: Makes masks and hashes agree between processes. By default, each has a random one.
+        peers: More hosts or networks that sessions may travel to and from. A leading `-` removes one.
     """
     if lifecycle.is_disabled():
         return
@@ -55,7 +57,7 @@ def init(
     from loopstop._internal.settings import read_settings
 
     settings = read_settings(
-        url, token, policy, service, observe, record, fail_closed, privacy, mask, signing_key
+        url, token, policy, service, observe, record, fail_closed, privacy, mask, signing_key, peers
     )
     if settings.record:
         recording.prepare(settings.record)
@@ -130,9 +132,9 @@ def session(
 def context_headers() -> dict[str, str]:
     """Headers to send with work for another process, which gives them to `session(parent=...)`."""
     with shielded("making headers"):
-        from loopstop._internal.scopes import to_headers
+        from loopstop._internal.carriers.headers import asked_for
 
-        return {} if lifecycle.is_disabled() else to_headers(lifecycle.runtime())
+        return {} if lifecycle.is_disabled() else asked_for(lifecycle.runtime())
     return {}
 
 

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from loopstop._internal.tool_call import RunningTool
 
 MAX_IDLE = 1024
+# A delegation cycle would grow the path, and the header that carries it, without end.
+LONGEST_PATH = 16
 _RUNS = 64
 _CALLS = 256
 _ASKERS = 4
@@ -185,6 +187,10 @@ class Conversation:
 
     def subject(self, service: str) -> Subject:
         return Subject(self.session.id, self.run, self.agent_path, service, self.user)
+
+    def is_awaiting(self) -> bool:
+        # A copy, since the caller may not hold the lock.
+        return any(count > 0 for count in list(self.awaited.values()))
 
     def note_running(self, tool: str, call_id: str) -> None:
         asked = [call.id for call in self.asked if call.name == tool][self.ran[tool] :]
@@ -381,7 +387,7 @@ class Conversations:
             scope.add(asker)
         return asker
 
-    def here(self, tool: str | None = None) -> Conversation | None:
+    def here(self, tool: str | None = None, begin: bool = True) -> Conversation | None:
         """The conversation that the calling code is working for, if that can be told."""
         leave_lapsed_loan()
         scope, latest = current_scope.get(), latest_conversation.get()
@@ -402,6 +408,8 @@ class Conversations:
             return visit.latest
         # What no model asked for, after a conversation has ended in a kill, is the start of something else.
         if not candidates or (candidates[-1].requests and candidates[-1].refusals):
+            if not begin:
+                return None
             candidates.append(self.begin(scope))
             scope.add(candidates[-1])
             latest_conversation.set(candidates[-1])

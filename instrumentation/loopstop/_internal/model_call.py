@@ -8,6 +8,7 @@ from opentelemetry import trace
 
 from loopstop._internal import tracing
 from loopstop._internal.belonging import traced_within as traced_within
+from loopstop._internal.carriers import lenders
 from loopstop._internal.content import tool_attributes
 from loopstop._internal.cut_off import cancelled_by_a_kill
 from loopstop._internal.errors import kill_within, shielded
@@ -46,6 +47,7 @@ class ModelCall:
             conversations.choose_run(conversation, prompt, idle_ns, aside=bool(answers))
             conversation.requests += 1
             self._number, self._run = conversation.requests, conversation.run
+        lenders.sweep()
         self._parent = conversation.scope.parent if conversation.scope else tracing.host_span()
 
     def check(self) -> None:

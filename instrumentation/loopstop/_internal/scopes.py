@@ -1,27 +1,18 @@
-"""Opening a `session()` block, and carrying one to another process in W3C headers."""
+"""Opening a `session()` block."""
 
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-import orjson
-from opentelemetry import baggage, context, trace
-from opentelemetry.baggage.propagation import W3CBaggagePropagator
-from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from loopstop._internal import tracing
 from loopstop._internal.belonging import leave_lapsed_loan, use_loan
-from loopstop._internal.conversations import Block, Scope, current_scope
+from loopstop._internal.carriers import lenders
+from loopstop._internal.carriers.headers import read as read_headers
+from loopstop._internal.conversations import LONGEST_PATH, Block, Scope, current_scope
 from loopstop._internal.runtime import Runtime
-from loopstop_detection import stamps
-from loopstop_detection.dialects.attributes import count
-from loopstop_detection.text import encodable, parse_json
-
-# A delegation cycle would grow the path, and the header, without end.
-_LONGEST_PATH = 16
-_PROPAGATOR = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
+from loopstop_detection.text import encodable
 
 
 def open_block(
@@ -34,7 +25,7 @@ def open_block(
 ) -> tuple[Scope, Callable[[BaseException | None], None]]:
     """The block's scope, and what to call when the block ends. `owner` is a framework's agent."""
     leave_lapsed_loan()
-    outer = (_from_headers(headers) if headers else None) or _around(runtime, owner is not None)
+    outer = (read_headers(runtime, headers) if headers else None) or _around(runtime, owner is not None)
     use_loan()
     if outer and session_id not in ("", outer.session_id):
         outer = None
@@ -44,7 +35,7 @@ def open_block(
         outer = replace(outer, agent_path=outer.agent_path[:-1], depth=outer.depth - 1)
     agent = encodable(agent or runtime.settings.service)
     block = Block(owner)
-    path = (*outer.agent_path, agent)[-_LONGEST_PATH:]
+    path = (*outer.agent_path, agent)[-LONGEST_PATH:]
     scope = Scope(
         outer.session_id, encodable(user) or outer.user, path, outer.run, None, block, outer.depth + 1
     )
@@ -65,49 +56,12 @@ def open_block(
 
     def close(error: BaseException | None) -> None:
         block.open, block.owner = False, None
+        lenders.sweep()
         if error is not None:
             tracing.mark_failed(span, type(error).__qualname__)
         span.end()
 
     return scope, close
-
-
-def to_headers(runtime: Runtime) -> dict[str, str]:
-    with runtime.lock:
-        conversation = runtime.conversations.here()
-    if conversation is None:
-        return {}
-    carried = context.Context()
-    if parent := conversation.reply_span or (conversation.scope.parent if conversation.scope else None):
-        carried = trace.set_span_in_context(trace.NonRecordingSpan(parent), carried)
-    for key, value in {
-        stamps.SESSION: conversation.session.id,
-        stamps.RUN: conversation.run,
-        stamps.USER: conversation.user,
-        stamps.DEPTH: str(conversation.depth),
-        stamps.AGENT_PATH: orjson.dumps(conversation.agent_path).decode(),
-    }.items():
-        carried = baggage.set_baggage(key, value, carried) if value else carried
-    headers: dict[str, str] = {}
-    _PROPAGATOR.inject(headers, carried)
-    return headers
-
-
-def _from_headers(headers: Mapping[str, str]) -> Scope | None:
-    carried = _PROPAGATOR.extract({key.lower(): value for key, value in headers.items()}, context.Context())
-    values = {key: encodable(str(value)) for key, value in baggage.get_all(carried).items()}
-    if not values.get(stamps.SESSION):
-        return None
-    path = parse_json(values.get(stamps.AGENT_PATH, ""))
-    parent = trace.get_current_span(carried).get_span_context()
-    return Scope(
-        values[stamps.SESSION],
-        values.get(stamps.USER, ""),
-        tuple(encodable(str(name)) for name in path) if isinstance(path, list) else (),
-        values.get(stamps.RUN, ""),
-        parent if parent.is_valid else None,
-        depth=count(values, stamps.DEPTH) or 0,
-    )
 
 
 def _around(runtime: Runtime, brings_prompt: bool) -> Scope | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from loopstop._internal.carriers.peers import Peers
 from loopstop._internal.lifecycle import flag
 from loopstop_detection.policy import PRESETS, Policy, PolicyError, parse_policy
 
@@ -41,6 +42,7 @@ class Settings:
     record: Path | None = None
     fail_closed: bool = False
     privacy: Privacy = Privacy()
+    peers: Peers = field(default_factory=Peers)
 
     def observes(self, agent: str = "") -> bool:
         return self.observe or self.policy.rules(self.service, agent).mode == "observe"
@@ -57,6 +59,7 @@ def read_settings(
     privacy: str | None = None,
     mask: Pattern | Iterable[Pattern] = (),
     signing_key: str | None = None,
+    peers: Iterable[str] = (),
 ) -> Settings:
     """Raises ValueError, with a message for the user, for a setting that cannot work."""
     url = url or os.environ.get("LOOPSTOP_URL")
@@ -71,6 +74,9 @@ def read_settings(
         record=Path(record).absolute() if record else None,
         fail_closed=flag("LOOPSTOP_FAIL_CLOSED") if fail_closed is None else fail_closed,
         privacy=_read_privacy(privacy, mask, signing_key),
+        peers=Peers.of(
+            [os.environ.get("LOOPSTOP_PEERS", ""), *([peers] if isinstance(peers, str) else peers)]
+        ),
     )
 
 

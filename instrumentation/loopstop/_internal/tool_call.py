@@ -9,6 +9,8 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import Span
 
 from loopstop._internal import lifecycle, tracing
+from loopstop._internal.belonging import use_loan
+from loopstop._internal.carriers import lenders
 from loopstop._internal.content import as_text, tool_attributes
 from loopstop._internal.conversations import Conversation, Scope, current_scope, within
 from loopstop._internal.cut_off import cancelled_by_a_kill
@@ -82,6 +84,7 @@ class ToolCall:
                 if self.running_tool and self.running_tool.at_end:
                     with shielded("noting progress"):
                         self.running_tool.at_end()
+                lenders.sweep()
             if self._span:
                 self._span.end()
 
@@ -120,6 +123,7 @@ class ToolCall:
         with runtime.lock:
             conversations = runtime.conversations
             conversation = conversations.asker_of(use.name, use.call_id) or conversations.here(use.name)
+        use_loan()
         runtime.gate.check(conversation)
         self.runtime, self.conversation, self._use = runtime, conversation, use
         if conversation is None or (outer and outer.take_wrapper_of(use.name)):

@@ -12,6 +12,21 @@ from loopstop._internal.errors import shielded
 _CARRIERS = {
     "threading": "threads.install",
     "concurrent.futures.thread": "threads.install_executor",
+    "queue": "queues.install",
+    "subprocess": "children.install",
+    "multiprocessing.process": "processes.install",
+    "multiprocessing.pool": "processes.install_pool",
+    "concurrent.futures.process": "processes.install_executor",
+    "http.client": "http_clients.install_http_client",
+    "httpcore": "http_clients.install_httpcore",
+    "httpcore2": "http_clients.install_httpcore",
+    "aiohttp.client_reqrep": "http_clients.install_aiohttp",
+    "http.server": "http_servers.install_http_server",
+    "starlette.applications": "http_servers.install_starlette",
+    "flask.app": "http_servers.install_flask",
+    "django.core.handlers.asgi": "http_servers.install_django_asgi",
+    "django.core.handlers.wsgi": "http_servers.install_django_wsgi",
+    "aiohttp.web_app": "http_servers.install_aiohttp",
 }
 
 

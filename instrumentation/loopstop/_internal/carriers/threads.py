@@ -11,7 +11,7 @@ from typing import Any
 from wrapt import wrap_function_wrapper
 
 from loopstop._internal import lifecycle
-from loopstop._internal.belonging import Belonging
+from loopstop._internal.belonging import INHERITED, Belonging, current_scope
 from loopstop._internal.errors import Unwind, shielded
 
 
@@ -28,7 +28,7 @@ def run_job(belonging: Belonging, job: Callable[..., Any], /, *args: Any, **kwar
         try:
             return job(*args, **kwargs)
         except Unwind as unwind:
-            block = belonging.scope.block if belonging.scope else None
+            block = scope.block if (scope := current_scope.get()) else None
             if block and block.owner is not None and _brings_its_context(job):
                 raise  # A framework is at work, and would retry an ordinary exception.
             # Whoever collects the result may be outside the block that would have caught this.
@@ -44,7 +44,7 @@ def _brings_its_context(job: Callable[..., Any]) -> bool:
 def _start(wrapped: Any, thread: threading.Thread, args: Any, kwargs: Any) -> Any:
     with shielded("starting a thread"):
         belonging = Belonging.here()
-        if any(belonging) and thread.ident is None and not lifecycle.is_disabled():
+        if (any(belonging) or INHERITED) and thread.ident is None and not lifecycle.is_disabled():
             _lend(belonging.lent(), thread)
     return wrapped(*args, **kwargs)
 
