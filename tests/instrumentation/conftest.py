@@ -3,6 +3,9 @@ import json
 import pytest
 from openai import OpenAI
 
+import loopstop
+from loopstop.testing import call, say
+
 
 class HandWrittenAgent:
     """A tool loop over the real client, which can be asked one thing after another."""
@@ -18,10 +21,10 @@ class HandWrittenAgent:
     def go_on(self):
         while (reply := self.request()).tool_calls:
             self.messages.append(reply)
-            for call in reply.tool_calls:
+            for asked in reply.tool_calls:
                 self.tool_runs += 1
-                result = self.tool(**json.loads(call.function.arguments))
-                self.messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+                result = self.tool(**json.loads(asked.function.arguments))
+                self.messages.append({"role": "tool", "tool_call_id": asked.id, "content": result})
         self.messages.append(reply)
         return reply.content
 
@@ -39,3 +42,48 @@ def agent():
 @pytest.fixture(autouse=True)
 def _started_afresh(recorded):
     pass
+
+
+def loop_unless_greeted(request):
+    return say("Hello.") if request.prompt.startswith("Say hello") else call("search", query="acme")
+
+
+@pytest.fixture
+def greeter(scripted):
+    return scripted(loop_unless_greeted)
+
+
+@pytest.fixture
+def greet(greeter, agent):
+    def greet():
+        try:
+            return agent(greeter).ask("Say hello.")
+        except loopstop.AgentKilled as killed:
+            return f"killed in {killed.session_id}"
+
+    return greet
+
+
+@pytest.fixture
+def doomed(greeter, agent):
+    """Runs a function in a tool of the session "doomed", whose run is then killed."""
+
+    def run(function):
+        once = [function]
+
+        @loopstop.tool
+        def search(query):
+            while once:
+                once.pop()()
+            return "No results."
+
+        with pytest.raises(loopstop.AgentKilled), loopstop.session("doomed"):
+            agent(greeter, tool=search).ask()
+
+    return run
+
+
+@pytest.fixture
+def calls(recorded):
+    """Ends the recording, and gives the number of model calls in each session."""
+    return lambda: {report.session_id: report.llm_calls for report in recorded()}

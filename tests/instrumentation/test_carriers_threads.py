@@ -12,51 +12,10 @@ import loopstop
 from loopstop._internal.agent_run import AgentRun, Entry
 from loopstop.testing import call, say
 
-
-def loop_unless_greeted(request):
-    return say("Hello.") if request.prompt.startswith("Say hello") else call("search", query="acme")
+FIND = {"role": "user", "content": "Find it."}
 
 
-@pytest.fixture
-def model(scripted):
-    return scripted(loop_unless_greeted)
-
-
-@pytest.fixture
-def greet(model, agent):
-    def greet():
-        try:
-            return agent(model).ask("Say hello.")
-        except loopstop.AgentKilled as killed:
-            return f"killed in {killed.session_id}"
-
-    return greet
-
-
-@pytest.fixture
-def doomed(model, agent):
-    """Runs a function in a tool of the session "doomed", whose run is then killed."""
-
-    def run(function):
-        once = [function]
-
-        @loopstop.tool
-        def search(query):
-            while once:
-                once.pop()()
-            return "No results."
-
-        with pytest.raises(loopstop.AgentKilled), loopstop.session("doomed"):
-            agent(model, tool=search).ask()
-
-    return run
-
-
-def calls_by_session(reports):
-    return {report.session_id: report.llm_calls for report in reports}
-
-
-def test_a_thread_and_a_subclass_of_one_work_in_their_starters_session(greet, recorded):
+def test_a_thread_and_a_subclass_of_one_work_in_their_starters_session(greet, calls):
     class Greeter(threading.Thread):
         def run(self):
             greet()
@@ -66,7 +25,7 @@ def test_a_thread_and_a_subclass_of_one_work_in_their_starters_session(greet, re
         for thread in (threading.Thread(target=greet), Greeter()):
             thread.start()
             thread.join()
-    assert calls_by_session(recorded()) == {"ours": 3}
+    assert calls() == {"ours": 3}
 
 
 def test_the_hosts_own_context_variables_stay_behind():
@@ -76,14 +35,14 @@ def test_the_hosts_own_context_variables_stay_behind():
         assert pool.submit(secret.get).result() == "unset"
 
 
-def test_a_pools_job_belongs_to_its_submitter_and_not_to_who_started_the_worker(greet, doomed, recorded):
+def test_a_pools_job_belongs_to_its_submitter_and_not_to_who_started_the_worker(greet, doomed, calls):
     with ThreadPoolExecutor(1) as pool:
         doomed(lambda: pool.submit(greet).result())
         with loopstop.session("healthy"):
             assert pool.submit(greet).result() == "Hello."
         assert pool.submit(greet).result() == "Hello."
-    calls = calls_by_session(recorded())
-    assert (calls.pop("doomed"), calls.pop("healthy"), list(calls.values())) == (6, 1, [1])
+    made = calls()
+    assert (made.pop("doomed"), made.pop("healthy"), list(made.values())) == (6, 1, [1])
 
 
 def test_a_job_that_waited_in_a_pool_until_after_the_kill_is_refused(greet, doomed):
@@ -138,29 +97,70 @@ def test_a_worker_that_was_started_in_a_killed_session_serves_others_afterwards(
     assert [results.get(timeout=60), results.get(timeout=60)] == ["Hello.", "Hello."]
 
 
+@pytest.mark.parametrize("kind", [queue.Queue, queue.PriorityQueue])
+def test_a_worker_does_a_strangers_job_outside_the_session_that_started_it_even_while_that_is_open(
+    kind, greeter, agent
+):
+    jobs, results = kind(), queue.SimpleQueue()
+    worker = threading.Thread(target=serve, args=(jobs, results), daemon=True)
+
+    @loopstop.tool
+    def search(query):
+        return "No results."
+
+    with loopstop.session("doomed"):
+        worker.start()
+        with pytest.raises(loopstop.AgentKilled):
+            agent(greeter, tool=search).ask("Find it.")
+        with loopstop.session("stranger"):
+            jobs.put(lambda: agent(greeter).client.chat.completions.create(model="m", messages=[FIND]).id)
+        assert results.get(timeout=60)
+    jobs.put(None)
+    assert len(greeter.requests) == 6
+
+
+def test_a_sessions_own_workers_stay_in_it_while_it_is_open(greet, calls):
+    jobs = queue.Queue()
+    with loopstop.session("ours"):
+        for job in (greet, greet, None):
+            jobs.put(job)
+        worker = threading.Thread(target=serve, args=(jobs, queue.Queue()))
+        worker.start()
+        worker.join()
+    assert calls() == {"ours": 2}
+
+
+def test_a_worker_that_a_killed_run_started_and_never_used_refuses_no_job(greet, doomed):
+    jobs, results = queue.Queue(), queue.Queue()
+    doomed(threading.Thread(target=serve, args=(jobs, results), daemon=True).start)
+    for job in (greet, None):
+        jobs.put(job)
+    assert results.get(timeout=60) == "Hello."
+
+
 @contextlib.contextmanager
 def killed_framework_agent():
     with pytest.raises(loopstop.AgentKilled), AgentRun(lambda: Entry(object(), prompt="Go.")).whole():
         yield
 
 
-def test_an_unwind_ends_a_thread_without_a_traceback(model, agent, monkeypatch):
+def test_an_unwind_ends_a_thread_without_a_traceback(greeter, agent, monkeypatch):
     failures = []
     monkeypatch.setattr(threading, "excepthook", failures.append)
-    thread = threading.Thread(target=agent(model).ask)
+    thread = threading.Thread(target=agent(greeter).ask)
     with killed_framework_agent():
         thread.start()
         thread.join()
-    assert (failures, len(model.requests)) == ([], 5)
+    assert (failures, len(greeter.requests)) == ([], 5)
 
 
-def test_a_future_holds_an_ordinary_kill_and_never_an_unwind(model, agent):
+def test_a_future_holds_an_ordinary_kill_and_never_an_unwind(greeter, agent):
     with killed_framework_agent(), ThreadPoolExecutor(1) as pool:
-        future = pool.submit(agent(model).ask)
+        future = pool.submit(agent(greeter).ask)
     assert isinstance(future.exception(), loopstop.AgentKilled)
 
 
-def test_nothing_is_carried_while_loopstop_is_disabled(greet, recorded, monkeypatch):
+def test_nothing_is_carried_while_loopstop_is_disabled(greet, calls, monkeypatch):
     go = threading.Event()
     thread = threading.Thread(target=lambda: go.wait() and greet())
     with loopstop.session("ours"):
@@ -169,4 +169,4 @@ def test_nothing_is_carried_while_loopstop_is_disabled(greet, recorded, monkeypa
             thread.start()
         go.set()
         thread.join()
-    assert calls_by_session(recorded())["ours"] == 0
+    assert calls()["ours"] == 0

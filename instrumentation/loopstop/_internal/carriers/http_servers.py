@@ -1,6 +1,6 @@
 """Requests that arrive: ASGI, WSGI, aiohttp and `http.server`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
@@ -42,19 +42,23 @@ def install_http_server(module: ModuleType) -> None:
     wrap_function_wrapper(module.BaseHTTPRequestHandler, "parse_request", _parse_request)
 
 
-async def _asgi(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    scope = args[0] if args else kwargs["scope"]
+def _asgi(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    # Not a coroutine itself: uvicorn tells an app from a factory by the TypeError of a bare call.
+    scope = args[0] if args else kwargs.get("scope", {})
     # One app may be mounted in another.
     if scope.get("type") not in ("http", "websocket") or _SEEN in scope or lifecycle.is_disabled():
-        return await wrapped(*args, **kwargs)
+        return wrapped(*args, **kwargs)
     scope[_SEEN] = True
+    return _answer(scope, lambda: wrapped(*args, **kwargs))
 
+
+async def _answer(scope: Any, app: Callable[[], Awaitable[object]]) -> object:
     def describe() -> tuple[str, dict[str, str]]:
         return (scope.get("client") or [""])[0], by_name(scope.get("headers", ()))
 
     # On a connection that is kept alive, asyncio can start a request in the context of the one before.
     with Request(describe, is_fresh=Belonging.here().in_request).whole():
-        return await wrapped(*args, **kwargs)
+        return await app()
 
 
 def _wsgi(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -83,8 +87,8 @@ class _Body:
         self._body, self._request = body, request
 
     def __iter__(self) -> Iterator[bytes]:
-        # Through an iterator that has no `close`, since the body is to be closed once.
-        return stepped(lambda: map(bytes, self._body), self._request.inside)
+        # Through a generator of our own, since the body is to be closed only once.
+        return stepped(lambda: (chunk for chunk in self._body), self._request.inside)
 
     def close(self) -> None:
         with self._request.whole():

@@ -26,7 +26,8 @@ class Request:
         self.joined: Scope | None = None
         here = Belonging.here()
         # A server that was started in some session serves everybody. The host's own middleware is obeyed.
-        kept = None if is_fresh or here.is_borrowed() else here.scope
+        is_meant = not is_fresh and not here.is_borrowed() and here.scope and here.scope.is_at_work()
+        kept = here.scope if is_meant else None
         with shielded("reading a request's session"):
             self.joined = _accepted(*describe())
         self._belonging = Belonging(self.joined or kept, in_request=True)
