@@ -25,7 +25,7 @@ SERVICE = python(
     import fastapi, requests, socket, uvicorn
 
     name, own, other = sys.argv[1:]
-    app = fastapi.FastAPI()
+    app = fastapi.FastAPI(telemetry=dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False))
 
     def ask_colleague(message):
         return requests.post(f"http://127.0.0.1:{other}/", params={"task": message}).text

@@ -126,7 +126,7 @@ def test_ours_gives_way_where_the_baggage_would_be_too_long():
 
 @contextlib.contextmanager
 def fastapi_serving(respond):
-    app = FastAPI()
+    app = FastAPI(telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False})
     app.get("/")(lambda: respond())
     with serving(app) as url:
         yield url
