@@ -17,7 +17,7 @@ from starlette.routing import Mount, Route
 
 import loopstop
 from loopstop._internal.carriers.peers import Peers
-from loopstop.testing import call, say
+from loopstop.testing import Call, Reply, call, say
 from tests.processes import serving
 from tests.web import ClientContract, answering, listening
 
@@ -91,6 +91,18 @@ def test_a_plain_tool_carries_a_loop_that_has_no_block_and_a_later_request_does_
     (session,) = calls()
     assert heard[0]["baggage"].startswith(f"loopstop.session.id={session},")
     assert heard[1]["baggage"] is None
+
+
+def test_a_request_after_a_caught_kill_is_not_the_killed_loops(scripted, agent):
+    @loopstop.tool
+    def search():
+        return "No results."
+
+    with listening() as (url, heard):
+        with pytest.raises(loopstop.AgentKilled):
+            agent(scripted([Reply(calls=[Call("search")] * 12)]), tool=search).ask()
+        requests.get(url, timeout=60)
+    assert heard[0]["baggage"] is None
 
 
 def headers_of(session):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import loopstop
+from loopstop._internal.errors import Unwind
 from loopstop.testing import call, say
 from tests.processes import python
 
@@ -173,6 +174,17 @@ def test_a_process_works_in_its_starters_session_until_the_block_closes(context)
     here.send(False)
     process.join()
     assert process.exitcode == 0
+
+
+def test_an_unwind_ends_a_forked_process_without_a_traceback(capfd):
+    def unwind():
+        raise Unwind(loopstop.AgentKilled("a test"))
+
+    with loopstop.session():
+        process = multiprocessing.get_context("fork").Process(target=unwind)
+        process.start()
+        process.join()
+    assert (process.exitcode, capfd.readouterr().err) == (1, "")
 
 
 def assert_jobs_are_their_submitters(start_pool, submit, greeter, agent):

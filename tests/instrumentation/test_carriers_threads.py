@@ -48,7 +48,7 @@ def test_a_pools_job_belongs_to_its_submitter_and_not_to_who_started_the_worker(
 def test_a_job_that_waited_in_a_pool_until_after_the_kill_is_refused(greet, doomed):
     go, jobs = threading.Event(), []
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(go.wait)
+        pool.submit(go.wait, 60)
         doomed(lambda: jobs.append(pool.submit(greet)))
         go.set()
     assert jobs[0].result() == "killed in doomed"
@@ -56,7 +56,7 @@ def test_a_job_that_waited_in_a_pool_until_after_the_kill_is_refused(greet, doom
 
 def test_a_sub_agent_that_is_left_running_stops_though_its_block_has_closed(greet, doomed):
     go, outcomes = threading.Event(), []
-    thread = threading.Thread(target=lambda: go.wait() and outcomes.append(greet()))
+    thread = threading.Thread(target=lambda: go.wait(60) and outcomes.append(greet()))
     doomed(thread.start)
     go.set()
     thread.join()
@@ -69,7 +69,7 @@ def test_a_sub_agent_in_mid_conversation_stops_even_if_its_tool_asks_a_model(scr
 
     def read(page):
         began.set()
-        go.wait()
+        go.wait(60)
         return f"{greet()} {page}"
 
     def sub_agent():
@@ -162,7 +162,7 @@ def test_a_future_holds_an_ordinary_kill_and_never_an_unwind(greeter, agent):
 
 def test_nothing_is_carried_while_loopstop_is_disabled(greet, calls, monkeypatch):
     go = threading.Event()
-    thread = threading.Thread(target=lambda: go.wait() and greet())
+    thread = threading.Thread(target=lambda: go.wait(60) and greet())
     with loopstop.session("ours"):
         with monkeypatch.context() as patch:
             patch.setenv("LOOPSTOP_DISABLED", "1")

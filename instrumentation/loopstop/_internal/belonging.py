@@ -137,5 +137,5 @@ def _loan_in_doubt() -> Loan | None:
     if _loan.get() is None or not (here := Belonging.here()).is_borrowed():
         return None
     latest = here.latest
-    is_in_tool = latest and latest.loan is here.loan and latest.is_awaiting() and not latest.refusals
+    is_in_tool = latest and latest.loan is here.loan and latest.is_running_tools()
     return None if is_in_tool else here.loan

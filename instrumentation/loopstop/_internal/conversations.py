@@ -188,9 +188,9 @@ class Conversation:
     def subject(self, service: str) -> Subject:
         return Subject(self.session.id, self.run, self.agent_path, service, self.user)
 
-    def is_awaiting(self) -> bool:
+    def is_running_tools(self) -> bool:
         # A copy, since the caller may not hold the lock.
-        return any(count > 0 for count in list(self.awaited.values()))
+        return not self.refusals and any(count > 0 for count in list(self.awaited.values()))
 
     def note_running(self, tool: str, call_id: str) -> None:
         asked = [call.id for call in self.asked if call.name == tool][self.ran[tool] :]

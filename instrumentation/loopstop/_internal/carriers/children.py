@@ -42,7 +42,10 @@ def sign_for_child() -> lenders.Sign:
         return lenders.Sign()
     # With no block, the work is the running of the tools that the last reply asked for.
     requests = conversation.requests
-    return lenders.sign_for((conversation, requests), lambda: conversation.requests == requests)
+    return lenders.sign_for(
+        (conversation, requests),
+        lambda: conversation.requests == requests and conversation.is_running_tools(),
+    )
 
 
 def _open_process(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:

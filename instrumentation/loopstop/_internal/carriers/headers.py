@@ -38,8 +38,8 @@ def unasked(runtime: Runtime) -> dict[str, str]:
         if scope := current_scope.get():
             return _write(runtime, _scope_of(conversation) if conversation else scope, conversation)
         # A thread goes from job to job, so its last conversation may have nothing to do with this one.
-        is_this_job = conversation and Belonging.here().in_request and not conversation.refusals
-        if conversation and (is_this_job or conversation.is_awaiting()):
+        is_one_job = Belonging.here().in_request
+        if conversation and (conversation.is_running_tools() or (is_one_job and not conversation.refusals)):
             return _write(runtime, _scope_of(conversation), conversation)
     return {}
 

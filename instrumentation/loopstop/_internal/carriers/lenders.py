@@ -33,6 +33,7 @@ class Sign:
 
 
 _standing: dict[Hashable, tuple[Sign, Callable[[], bool]]] = {}
+_folders: list[Path] = []
 
 
 def sign_for(lender: Hashable, is_at_work: Callable[[], bool]) -> Sign:
@@ -42,12 +43,15 @@ def sign_for(lender: Hashable, is_at_work: Callable[[], bool]) -> Sign:
     sweep()
     if standing := _standing.get(lender):
         return standing[0]
-    if not is_at_work() or len(_standing) >= _MOST:
+    if not is_at_work():
         return Sign()
     import tempfile
 
     try:
-        descriptor, path = tempfile.mkstemp(prefix="loopstop-")
+        # In a folder, or a tool that lists the temporary files would seem to find something new each time.
+        if not _folders or not _folders[-1].is_dir():
+            _folders.append(Path(tempfile.mkdtemp(prefix="loopstop-")))
+        descriptor, path = tempfile.mkstemp(dir=_folders[-1])
     except OSError:
         return Sign()
     os.close(descriptor)
@@ -58,12 +62,19 @@ def sign_for(lender: Hashable, is_at_work: Callable[[], bool]) -> Sign:
     return first
 
 
-def sweep(everything: bool = False) -> None:
-    """Called whenever a piece of work ends."""
+def sweep(most: int = _MOST) -> None:
+    """Called whenever a piece of work ends. Some is abandoned and never does, so the oldest go too."""
     for lender, (sign, is_at_work) in _standing.copy().items():
-        if everything or not is_at_work():
+        if len(_standing) > most or not is_at_work():
             _standing.pop(lender, None)
             _take_down(sign)
+
+
+def clear_away() -> None:
+    sweep(most=0)
+    for folder in _folders:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _take_down(sign: Sign) -> None:
@@ -71,6 +82,11 @@ def _take_down(sign: Sign) -> None:
         Path(sign.name.partition(":")[2]).unlink()
 
 
-atexit.register(sweep, everything=True)
+def _forget_parent() -> None:
+    _standing.clear()
+    _folders.clear()
+
+
+atexit.register(clear_away)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_standing.clear)
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -49,7 +49,7 @@ class _Run:
             raise SystemExit(1) from None
         finally:
             # It leaves by `os._exit`, which skips `atexit`.
-            lenders.sweep(everything=True)
+            lenders.clear_away()
 
 
 def _start(wrapped: Any, process: Any, args: Any, kwargs: Any) -> Any:
