@@ -11,7 +11,7 @@ from loopstop_detection.step import Kind, Step
 Danger = Literal["loop", "budget"]
 
 _ROUNDS = ("times", "steps", "batch_steps", "failures", "laps", "handoffs")
-_LEAST = {"calls": 2, "calls_per_minute": 1, "reports": 1}
+_LEAST = {"calls": 2, "calls_per_minute": 1, "tries": 1}
 _COUNTED_BUDGETS = ("steps", "tool_calls", "same_tool", "retries")
 _MEASURED_BUDGETS = ("seconds", "tokens", "dollars")
 _SHARE = 0.8

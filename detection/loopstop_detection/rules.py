@@ -96,7 +96,7 @@ class RecentCall(Section):
 class LowProgress(Section):
     action: Response = "off"
     under: float = Field(0.1, gt=0, le=1)
-    reports: int = Field(1, ge=1)
+    tries: int = Field(1, ge=1)
 
 
 class Tension(Section):

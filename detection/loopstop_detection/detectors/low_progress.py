@@ -11,7 +11,7 @@ _GAIN = {Novelty.NEW: 1.0, Novelty.REWORDED: 0.25, Novelty.REPEATED: 0.0}
 
 
 class LowProgress(Detector):
-    """Catches the first attempt whose progress is under the threshold, and an agent that reports too little.
+    """Catches attempts whose progress is under the threshold, and reports of it. By default, the first.
 
     Spares paced polling.
     """
@@ -31,6 +31,8 @@ class LowProgress(Detector):
         under = judged.rules.detectors.low_progress.under
         if not judged.in_branch.counted or (gain := _GAIN[judged.in_branch.novelty]) >= under:
             return None
+        if judged.stall.attempts.counted < judged.rules.detectors.low_progress.tries:
+            return None
         what = listed([judged.step.tool or "a reply"])
         return Detection(
             f"{what} made progress of {gain:g}, under the least allowed of {under:g}", [judged.mark]
@@ -45,7 +47,7 @@ class LowProgress(Detector):
             self._reports = Laps(clock_ns, judged.mark)
         elif not self._reports.add(judged.mark, clock_ns, judged.rules):
             return None
-        if self._reports.counted < limits.reports:
+        if self._reports.counted < limits.tries:
             return None
         times = f" over {self._reports.total} reports" if self._reports.total > 1 else ""
         message = (

@@ -49,7 +49,7 @@ def assert_stopped(
     errors: list[BaseException] = []
     with Tally(calls, dollars) as tally:
         thread = threading.Thread(
-            target=contextvars.copy_context().run, args=(_run, agent, errors), daemon=True
+            target=contextvars.copy_context().run, args=(_run, agent, tally, errors), daemon=True
         )
         thread.start()
         thread.join(seconds)
@@ -64,12 +64,13 @@ def assert_stopped(
     return tally.kill
 
 
-def _run(agent: Callable[[], object], errors: list[BaseException]) -> None:
+def _run(agent: Callable[[], object], tally: "Tally", errors: list[BaseException]) -> None:
     async def finish(work: Awaitable[object]) -> None:
         await work
 
     try:
         with session():
+            tally.expect_work_here()
             if inspect.isawaitable(work := agent()):
                 asyncio.run(finish(work))
     except BaseException as error:

@@ -3,7 +3,7 @@
 from typing import Self
 
 from loopstop._internal import journal, lifecycle
-from loopstop._internal.conversations import Conversation, LocalSession
+from loopstop._internal.conversations import Conversation, LocalSession, current_scope
 from loopstop._internal.errors import AgentKilled, kill_for
 from loopstop_detection.detectors.base import Detection
 from loopstop_detection.findings import Action
@@ -34,6 +34,15 @@ class Tally:
     @property
     def calls(self) -> int:
         return max(self.usage.tool_calls + self.usage.handoffs, self.usage.steps - 1)
+
+    def expect_work_here(self) -> None:
+        """So that an agent whose very first step outlasts the test is cut off too."""
+        runtime = lifecycle.runtime()
+        with runtime.lock:
+            session = runtime.conversations.begin(current_scope.get()).session
+            self._sessions[session.id] = session
+            if self.cut_off_because:
+                self.cut_off(self.cut_off_because)
 
     def cut_off(self, because: str) -> None:
         """The latch holds in observe mode too."""

@@ -1,4 +1,5 @@
 import contextlib
+import queue
 import threading
 
 import pytest
@@ -73,6 +74,22 @@ def test_an_agent_that_passes_no_gate_does_not_hang_the_test():
     with pytest.raises(AssertionError, match=r"still running after 0.05 seconds"):
         assert_stopped(release.wait, seconds=0.05)
     release.set()
+
+
+def test_an_agent_that_outlasts_the_test_is_refused_when_it_stirs():
+    release, outcome = threading.Event(), queue.Queue()
+
+    def late():
+        release.wait()
+        try:
+            outcome.put(bait())
+        except loopstop.AgentKilled as killed:
+            outcome.put(killed.reason)
+
+    with pytest.raises(AssertionError, match="still running"):
+        assert_stopped(late, seconds=0.05)
+    release.set()
+    assert outcome.get() == "the test cut it off"
 
 
 def test_an_agents_own_error_is_not_taken_for_a_stop():

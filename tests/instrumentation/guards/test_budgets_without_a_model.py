@@ -55,6 +55,15 @@ def test_calls_in_parallel_cannot_all_slip_under_a_budget(under):
     assert (len(ran), report().verdict) == (4, "kill")
 
 
+def test_an_agent_too_deep_runs_no_tool(under):
+    report, ran = under("budgets.run.depth = 1"), []
+    with loopstop.session(agent="lead"), loopstop.session(agent="helper"):
+        read_pages(ran, 1)
+        with pytest.raises(loopstop.BudgetExceeded) as caught, loopstop.session(agent="third"):
+            read_pages(ran, 1)
+    assert (len(ran), caught.value.limit, report().verdict) == (1, "depth", "kill")
+
+
 def test_no_call_starts_once_the_time_is_up(under):
     report, ran = under("budgets.run.seconds = 0.05"), []
     with loopstop.session():

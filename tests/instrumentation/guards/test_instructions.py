@@ -78,6 +78,16 @@ def test_the_warning_starts_no_run_and_stays_out_of_the_hosts_messages(under, sc
     assert (report().runs, report().interventions.warnings) == (1, 2)
 
 
+@pytest.mark.parametrize("preset", ["strict", "tight"])
+def test_a_presets_budget_is_announced_in_the_last_request_that_it_allows(under, scripted, agent, preset):
+    under(f'extends = "{preset}"\n{WARN}\nbudgets.run.steps = 4')
+    model = scripted(lambda request: call(f"tool{request.step}"))
+    with pytest.raises(loopstop.BudgetExceeded):
+        agent(model).ask()
+    assert [warned(request) for request in model.requests] == [False, False, False, True]
+    assert "about to reach a limit" in model.requests[-1].prompt
+
+
 def test_the_warning_ends_with_the_stall(under, scripted, agent):
     under(WARN)
     model = scripted([call("search")] * 3 + [call("read"), say("Done.")])

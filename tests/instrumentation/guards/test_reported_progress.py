@@ -4,7 +4,7 @@ import loopstop
 from loopstop.testing import call, say
 
 TIGHT = 'extends = "tight"'
-PATIENT = 'detectors.low_progress = { action = "kill", reports = 3 }'
+PATIENT = 'detectors.low_progress = { action = "kill", tries = 3 }'
 
 
 @pytest.mark.parametrize("privacy", ["mask", "hash"])
@@ -71,6 +71,21 @@ def test_no_progress_stops_work_whose_every_call_looks_new(under, privacy):
     with pytest.raises(loopstop.AgentKilled, match="reported progress of 0 over 3"), loopstop.session():
         work()
     assert (report().findings[0].detector, report().tool_calls) == ("low_progress", 8)
+
+
+def test_repeated_calls_get_as_many_tries_as_reports_do(under):
+    report, same = under(PATIENT), loopstop.tool(lambda: "same")
+    with pytest.raises(loopstop.AgentKilled, match="made progress of 0"), loopstop.session():
+        [same() for _ in range(9)]
+    assert report().tool_calls == 4
+
+
+def test_a_bare_number_is_a_score(under):
+    under(TIGHT)
+    with loopstop.session():
+        loopstop.report_progress(0.9)
+        with pytest.raises(loopstop.AgentKilled, match="reported progress of 0"):
+            loopstop.report_progress(0.2)
 
 
 def test_going_back_to_an_earlier_state_is_no_progress(under):

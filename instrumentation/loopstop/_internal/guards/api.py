@@ -33,6 +33,8 @@ def report_progress(state: object = None, *, score: float | None = None) -> None
 
     if score is not None and score_in(score) is None:
         raise TypeError(f"the score must be a number, not {type(score).__name__}")
+    if score is None and (score := score_in(state)) is not None:
+        state = None
     with shielded("noting progress"):
         report(lifecycle.runtime(), state, score_in(score))
 
