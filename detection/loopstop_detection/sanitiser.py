@@ -24,9 +24,10 @@ _DEPTH = 64
 # Scripts that are written without spaces have no word boundaries to respect.
 _LETTER = rf"[^\W{UNSPACED}]"
 # A hyphen or a slash joins a name or a path. The n of a spelled-out line break is no letter.
-_WORD_START = rf"(?:(?<=\\[nrt])|(?<!{_LETTER})(?<!{_LETTER}[-/]))"
+_WORD_START = rf"(?:(?<=\\[nrt]WORD)|(?<!{_LETTER}WORD)(?<!{_LETTER}[-/]WORD))"
 _WORD_END = rf"(?![-/]?{_LETTER})"
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_ESCAPED_SPACE = re.compile(r"\\(?<!\\\\)\\*+[nrtf]")
 _JSON_STRING = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*+:)?')
 
 
@@ -41,12 +42,10 @@ class Sanitiser:
     def text(self, text: str) -> str:
         """JSON stays valid, and keeps its keys, numbers and layout."""
         is_json = text.lstrip().startswith(("{", "[", '"'))
-        # An escape can hide a phrase.
-        if not (is_json and "\\" in text) and not found_in(folded(text), self._phrases):
-            return text
-        if is_json and parse_json(text) is not None:
+        found = found_in(folded(text), self._phrases)
+        if is_json and (found or self._may_hide_a_phrase(text)) and parse_json(text) is not None:
             return _JSON_STRING.sub(self._json_string, text)
-        return self._prose(text)
+        return self._prose(text, found) if found else text
 
     def value(self, value: T, depth: int = _DEPTH) -> T:
         """Text, and the text inside plain containers, dataclasses and pydantic models."""
@@ -95,13 +94,21 @@ class Sanitiser:
             return match.group()
         return json.dumps(clean, ensure_ascii=literal.isascii() or encodable(clean) != clean)
 
-    def _prose(self, text: str) -> str:
+    def _may_hide_a_phrase(self, text: str) -> bool:
+        if "\\" not in text or "\\u" in text:
+            return "\\" in text
+        return bool(found_in(folded(_ESCAPED_SPACE.sub(" ", text).replace("\\", "")), self._phrases))
+
+    def _prose(self, text: str, phrases: list[str]) -> str:
         plain = _Folded(text)
+        matches = (match for phrase in phrases for match in _pattern(phrase).finditer(plain.text))
         pieces, done = [], 0
-        for match in _pattern(self._phrases).finditer(plain.text):
-            pieces += [text[done : plain.origin(match.start())], MARKER]
-            done = plain.origin(match.end())
-            self.removed += 1
+        # Of those that overlap, the first goes, and of those that start together, the longest.
+        for match in sorted(matches, key=lambda one: (one.start(), -one.end())):
+            if (start := plain.origin(match.start())) >= done:
+                pieces += [text[done:start], MARKER]
+                done = plain.origin(match.end())
+                self.removed += 1
         return "".join([*pieces, text[done:]])
 
 
@@ -129,13 +136,11 @@ def _folded_character(character: str) -> str:
     return " " if character.isspace() else folded(character)
 
 
-@lru_cache(maxsize=64)
-def _pattern(phrases: tuple[str, ...]) -> re.Pattern[str]:
-    ways = []
-    for phrase in sorted({folded(phrase) for phrase in phrases}, key=lambda one: (-len(one), one)):
-        first, last = (re.match(_LETTER, edge) for edge in (phrase[0], phrase[-1]))
-        words = r"\s+".join(map(re.escape, phrase.split()))
-        ways.append(f"{_WORD_START if first else ''}{words}{_WORD_END if last else ''}")
-    # Looking ahead for a first letter spares most places the whole list.
-    firsts = re.escape("".join({folded(phrase)[0] for phrase in phrases}))
-    return re.compile(f"(?=[{firsts}])(?:{'|'.join(ways)})")
+@lru_cache(maxsize=1024)
+def _pattern(phrase: str) -> re.Pattern[str]:
+    plain = folded(phrase)
+    first, *rest = map(re.escape, plain.split())
+    # Checked from behind the first word, since a pattern that opens with plain text is searched for quickly.
+    start = _WORD_START.replace("WORD", first) if re.match(_LETTER, plain[0]) else ""
+    end = _WORD_END if re.match(_LETTER, plain[-1]) else ""
+    return re.compile(r"\s+".join([first + start, *rest]) + end)
