@@ -26,7 +26,8 @@ _LETTER = rf"[^\W{UNSPACED}]"
 # A hyphen or a slash joins a name or a path. The n of a spelled-out line break is no letter.
 _WORD_START = rf"(?:(?<=\\[nrt]WORD)|(?<!{_LETTER}WORD)(?<!{_LETTER}[-/]WORD))"
 _WORD_END = rf"(?![-/]?{_LETTER})"
-_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+# Folding leaves ASCII its length, and the common Han characters as they are.
+_TO_FOLD = re.compile(r"[^\x00-\x7f\u4e00-\u9fff]")
 _ESCAPED_SPACE = re.compile(r"\\(?<!\\\\)\\*+[nrtf]")
 _JSON_STRING = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*+:)?')
 
@@ -118,7 +119,7 @@ class _Folded:
     def __init__(self, text: str) -> None:
         # From each of these places on, the original is ahead by so much.
         self._places, self._ahead = [0], [0]
-        self.text = _NOT_ASCII.sub(self._fold, text).lower()
+        self.text = _TO_FOLD.sub(self._fold, text).lower()
 
     def origin(self, place: int) -> int:
         return place + self._ahead[bisect_right(self._places, place) - 1]
