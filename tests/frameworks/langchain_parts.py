@@ -57,10 +57,10 @@ class Local(BaseChatModel):
         reply.usage_metadata = {"input_tokens": 10, "output_tokens": 2, "total_tokens": 12}
         return reply
 
-    def _generate(self, messages, stop=None, **options):
+    def _generate(self, messages, stop=None, run_manager=None, **options):
         return ChatResult(generations=[ChatGeneration(message=self._reply(messages))])
 
-    def _stream(self, messages, stop=None, **options):
+    def _stream(self, messages, stop=None, run_manager=None, **options):
         reply = self._reply(messages)
         pieces = [{**call, "args": json.dumps(call["args"]), "index": 0} for call in reply.tool_calls]
         yield ChatGenerationChunk(message=AIMessageChunk(reply.content, tool_call_chunks=pieces))

@@ -176,6 +176,8 @@ class Conversation:
     gains: Gains | None = None
     advances: int = 0
     danger: Danger | None = None
+    # The node of a graph that it was last handed to.
+    holder: str = ""
 
     @property
     def user(self) -> str:

@@ -17,7 +17,7 @@ from loopstop_detection import stamps
 from loopstop_detection.dialects import read_step
 from loopstop_detection.findings import Action, Finding
 from loopstop_detection.span import Span
-from loopstop_detection.step import Step
+from loopstop_detection.step import Step, handoff_target
 from loopstop_detection.text import encodable
 
 Sink = Callable[[ReadableSpan, Step], None]
@@ -91,7 +91,7 @@ class Journal:
             **({stamps.USER: conversation.user} if conversation.user else {}),
             **({stamps.AGAIN: True} if conversation.asks_again else {}),
             stamps.SESSION: conversation.session.id,
-            stamps.AGENT: conversation.agent_path[-1],
+            stamps.AGENT: _giver(conversation, span) or conversation.agent_path[-1],
             stamps.AGENT_PATH: conversation.agent_path,
             stamps.DEPTH: conversation.depth,
             stamps.RUN: run,
@@ -128,6 +128,12 @@ class Journal:
         if not stops:
             lead = "warns" if finding.action is Action.WARN else "would have stopped this agent"
             logger.warning("Loopstop %s: %s.", lead, finding.message)
+
+
+def _giver(conversation: Conversation, span: ReadableSpan) -> str:
+    """The node of a graph that makes this hand-off, if it is one."""
+    tool = conversation.holder and (span.attributes or {}).get("gen_ai.tool.name")
+    return conversation.holder if tool and handoff_target(str(tool)) else ""
 
 
 def _engine_span(span: ReadableSpan) -> Span:

@@ -6,7 +6,7 @@ anything new has happened elsewhere since, or the request asks anything new, it 
 
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING
 from loopstop._internal.belonging import current_scope
 from loopstop._internal.errors import shielded
 from loopstop._internal.stepping import Inside
-from loopstop_detection.messages import Message
+from loopstop_detection.messages import Message, ToolCall
 from loopstop_detection.novelty.noise import without_timestamps
 from loopstop_detection.recent import Recent
+from loopstop_detection.step import handoff_target
 from loopstop_detection.text import canonical, digest
 
 if TYPE_CHECKING:
@@ -70,6 +71,11 @@ class Visit:
         if not with_results and _was_overtaken(conversation):
             conversation.id = secrets.token_hex(8)
             conversation.news_elsewhere = conversation.session.news - conversation.news
+
+    def note_taker(self, conversation: "Conversation", calls: Iterable[ToolCall]) -> None:
+        """Where a hand-off leads to a node of the same graph, that node makes the next one."""
+        if any(handoff_target(call.name) == self.node for call in calls):
+            conversation.holder = self.node
 
 
 _visit: ContextVar[Visit | None] = ContextVar("loopstop_visit", default=None)

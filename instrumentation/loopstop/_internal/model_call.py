@@ -13,6 +13,7 @@ from loopstop._internal.content import tool_attributes
 from loopstop._internal.cut_off import cancelled_by_a_kill
 from loopstop._internal.errors import kill_within, shielded
 from loopstop._internal.exchange import Answer, Request, model_attributes
+from loopstop._internal.laps import visit_in
 from loopstop._internal.runtime import Runtime
 from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn
 
@@ -44,6 +45,8 @@ class ModelCall:
             self._mark_observation()
             self.answers = answers
             self._note_tool_calls(answers)
+            if visit := visit_in(conversation.scope):
+                visit.note_taker(conversation, (call for call, _ in answers))
             conversations.choose_run(conversation, prompt, idle_ns, aside=bool(answers))
             conversation.requests += 1
             self._number, self._run = conversation.requests, conversation.run

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -56,7 +57,7 @@ def wrap_on_import(module: str, wrappers: Mapping[str, Callable[..., object]]) -
 
     def wrap(loaded: ModuleType) -> None:
         for name, wrapper in wrappers.items():
-            with shielded(f"adapting {module}.{name}"):
+            with _adapting(module.partition(".")[0]):
                 wrap_function_wrapper(loaded, name, wrapper)
 
     register_post_import_hook(wrap, module)
@@ -69,15 +70,21 @@ def argument(args: tuple[Any, ...], kwargs: Mapping[str, Any], position: int, na
 def _install(library: Library, _: ModuleType) -> None:
     if library.sign and library.sign not in sys.modules:
         return
-    with shielded(f"adapting {library.title}"):
+    with _adapting(library.title):
+        adapt(library)
+
+
+@contextmanager
+def _adapting(title: str) -> Iterator[None]:
+    with shielded(f"adapting {title}"):
         try:
-            adapt(library)
+            yield
         except (ImportError, AttributeError) as error:
             if os.environ.get("LOOPSTOP_RAISE_FAULTS"):
                 raise
             warn_once(
-                library.adapter,
-                f"Loopstop cannot trace {library.title} in full at this version ({error}). "
+                title,
+                f"Loopstop cannot trace {title} in full at this version ({error}). "
                 "`loopstop doctor` says more.",
             )
 

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from loopstop._internal import laps, lifecycle
@@ -12,7 +11,7 @@ from loopstop._internal.errors import Unwind, shielded
 from loopstop._internal.exchange import Answer
 from loopstop._internal.formats.langchain_messages import read_answer, read_request, text_of
 from loopstop._internal.framework_model import FrameworkModelCall
-from loopstop._internal.stepping import stepped, stepped_async
+from loopstop._internal.stepping import stepped
 from loopstop._internal.tool_call import ToolCall, ToolUse
 
 _generating: ContextVar[FrameworkModelCall | None] = ContextVar("loopstop_langchain_model", default=None)
@@ -121,10 +120,8 @@ def _stream(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Iterator[Any]:
 async def _stream_async(wrapped: Any, model: Any, args: Any, kwargs: Any) -> AsyncIterator[Any]:
     await lifecycle.await_orders()
     call, chunks = _streamed_call(model, args, kwargs), []
-    inside = partial(call.inside, awaited=True)
-    async with aclosing(stepped_async(lambda: wrapped(*args, **kwargs), inside)) as stream:
+    async with aclosing(call.streamed(lambda: wrapped(*args, **kwargs))) as stream:
         async for chunk in stream:
-            call.check()
             chunks.append(chunk)
             yield chunk
     call.answered(lambda: _joined(chunks))

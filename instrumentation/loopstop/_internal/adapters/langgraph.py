@@ -69,11 +69,15 @@ def _prompt(given: Any) -> object:
 
 
 def _without_ids(value: Any) -> object:
+    return [_said(item) for item in value] if isinstance(value, list) else _said(value)
+
+
+def _said(value: Any) -> object:
     if is_a(value, "BaseMessage"):
         return read_message(value).identity()
     if isinstance(value, Mapping) and {"role", "content"} <= value.keys():
         return value["content"]
-    return [_without_ids(item) for item in value] if isinstance(value, list) else value
+    return value
 
 
 def _run_node(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
