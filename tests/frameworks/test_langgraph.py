@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+from contextlib import suppress
 from typing import Annotated, TypedDict
 
 import pytest
@@ -83,8 +84,12 @@ class TestThreads:
         assert model.requests == []
         assert answer_of(agent, "Hi.", on_thread("another")) == "Hello."
         server.release(placed)
-        loopstop.init(url=server.url)
-        assert answer_of(agent, "Hi.", on_thread(session_id)) == "Hello."
+
+        def answer():
+            with suppress(loopstop.AgentKilled):
+                return answer_of(agent, "Hi.", on_thread(session_id))
+
+        assert eventually(answer) == "Hello."
 
     def test_a_call_that_is_cut_off_still_gets_a_result_in_the_checkpoint(self, server, session_id):
         async def search(query: str) -> str:

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 from opentelemetry.trace import SpanContext
 
+from loopstop._internal.askers import Askers
 from loopstop._internal.belonging import Loan, latest_conversation, leave_lapsed_loan, use_loan
 from loopstop._internal.belonging import current_scope as current_scope
 from loopstop._internal.errors import AgentKilled
@@ -37,7 +38,6 @@ MAX_IDLE = 1024
 LONGEST_PATH = 16
 _RUNS = 64
 _CALLS = 256
-_ASKERS = 4
 _CONVERSATIONS = 1024
 _STOPS_BEFORE_A_PAUSE = 2
 
@@ -237,7 +237,7 @@ class Conversations:
         self._named: Recent[str, LocalSession] = Recent(MAX_IDLE)
         self._open_ends: Continuations[Conversation] = Continuations(MAX_IDLE)
         self._kept_replies: Recent[str, Message] = Recent(MAX_IDLE)
-        self._askers: Recent[tuple[str, ...], deque[Conversation]] = Recent(MAX_IDLE)
+        self.askers = Askers(MAX_IDLE)
         # Counts the times that `init()` was called again.
         self.fresh_starts = 0
 
@@ -362,33 +362,6 @@ class Conversations:
     def withdraw(self, ticket: int) -> bool:
         return self._open_ends.withdraw(ticket) is not None
 
-    def note_asked(self, conversation: Conversation) -> None:
-        for call in conversation.asked:
-            if call.id:
-                key = _call_key(conversation.scope, call.name, call.id)
-                askers = self._askers[key] = self._askers.get(key) or deque(maxlen=_ASKERS)
-                askers.append(conversation)
-
-    def asker_of(self, tool: str, call_id: str) -> Conversation | None:
-        """A tool may run in another context than its request, or in a later call, after an approval."""
-        scope = current_scope.get()
-        waiting = {
-            asker
-            for asker in self._askers.get(_call_key(scope, tool, call_id), ())
-            if asker.awaited[tool] > 0 and any(call.id == call_id for call in asker.asked)
-        }
-        # Local models give every call the same id.
-        if len(waiting) != 1:
-            return None
-        (asker,) = waiting
-        if scope and asker.scope is not scope:
-            if asker.scope and asker.scope.is_at_work():
-                return None
-            asker.scope = scope
-            asker.join_run(scope.run or asker.run)
-            scope.add(asker)
-        return asker
-
     def here(self, tool: str | None = None, begin: bool = True) -> Conversation | None:
         """The conversation that the calling code is working for, if that can be told."""
         leave_lapsed_loan()
@@ -432,10 +405,6 @@ def _links(turn: Turn, request: Request) -> Links:
         *([_after(turn.earlier)] if turn.last_reply else []),
         _after(turn.shorter),
     )
-
-
-def _call_key(scope: Scope | None, tool: str, call_id: str) -> tuple[str, ...]:
-    return (scope.session_id if scope else "", tool, call_id)
 
 
 def _retry(history: History, newest: object) -> int:

@@ -139,7 +139,7 @@ class ModelCall:
         if answer.reply and conversation.requests == self._number:
             conversation.asked = answer.reply.calls
             conversation.awaited.update(call.name for call in answer.reply.calls)
-            conversations.note_asked(conversation)
+            conversations.askers.note(conversation)
         if self._ticket is None or conversations.withdraw(self._ticket):
             names = self._names_for(answer.reply, answer.id)
             self._ticket = conversations.leave_answered(conversation, self._turn, answer.reply, names)

@@ -122,7 +122,7 @@ class ToolCall:
         outer = current_scope.get()
         with runtime.lock:
             conversations = runtime.conversations
-            conversation = conversations.asker_of(use.name, use.call_id) or conversations.here(use.name)
+            conversation = conversations.askers.of(use.name, use.call_id) or conversations.here(use.name)
         use_loan()
         runtime.gate.check(conversation)
         self.runtime, self.conversation, self._use = runtime, conversation, use

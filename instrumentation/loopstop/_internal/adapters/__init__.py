@@ -35,11 +35,11 @@ LIBRARIES = (
     Library("crewai", "crewai", "crewai", "1.15", "CrewAI"),
     Library("strands", "strands", "strands-agents", "1.70", "Strands Agents", sign="strands.agent.agent"),
     Library("smolagents", "smolagents", "smolagents", "1.26", "smolagents"),
-    Library("langchain", "langchain_core", "langchain-core", "1.0", "LangChain"),
+    Library("langchain", "langchain_core", "langchain-core", "1.1", "LangChain"),
     Library(
         "langchain_classic", "langchain_classic", "langchain-classic", "1.0", "LangChain's AgentExecutor"
     ),
-    Library("langgraph", "langgraph.pregel", "langgraph", "1.0", "LangGraph"),
+    Library("langgraph", "langgraph.pregel", "langgraph", "1.0.2", "LangGraph"),
     Library(
         "openai_agents", "agents", "openai-agents", "0.28", "the OpenAI Agents SDK", "agents.stream_events"
     ),
