@@ -6,7 +6,9 @@ import loopstop
 from loopstop.testing import Reply, call, say
 from tests.frameworks import test_anthropic_client as anthropic_ways
 from tests.frameworks import test_langchain as langchain_ways
+from tests.frameworks import test_openai_agents as agents_ways
 from tests.frameworks import test_openai_client as openai_ways
+from tests.frameworks import test_pydantic_ai as pydantic_ways
 from tests.frameworks import test_smolagents as smolagents_ways
 from tests.frameworks.contract import LOOP, tool, way
 
@@ -22,6 +24,8 @@ pytestmark = pytest.mark.parametrize(
         way(anthropic_ways.streamed_async),
         way(anthropic_ways.tool_runner),
         way(langchain_ways.invoke),
+        way(agents_ways.run_on_responses),
+        way(pydantic_ways.run_stream_on_anthropic),
         way(smolagents_ways.run),
     ],
 )
