@@ -18,22 +18,24 @@ from loopstop._internal.tool_call import ToolCall, ToolUse
 from loopstop_detection.messages import Message
 
 _ACTIONS = ("ApplyPatch", "Computer", "CustomTool", "LocalShell", "Shell")
+# Older versions have no such function, and call one that returns the bare output.
+_INVOKE = "_invoke_function_tool_with_metadata"
 _LAST_EVENTS = ("response.completed", "response.incomplete")
 # What the SDK calls every response of a provider that has no ids.
 _NO_ID = "__fake_id__"
 
 
 def install() -> None:
-    # `run_sync` and `as_tool` end up in one of these two.
-    wrap_on_import("agents.run", {"AgentRunner.run": _run, "start_streaming": _run_streamed})
-    wrap_on_import(
-        "agents.run_internal.tool_execution", {"_invoke_function_tool_with_metadata": _call_function}
-    )
-    wrap_on_import("agents.run_internal.tool_actions", {f"{kind}Action.execute": _act for kind in _ACTIONS})
-    wrap_on_import("agents.run_internal.turn_resolution", {"execute_handoffs": _hand_off})
     wrap_in_subclasses(
         import_module("agents").Model, {"get_response": _ask, "stream_response": _ask_streamed}
     )
+    # `run_sync` and `as_tool` end up in one of these two.
+    wrap_on_import("agents.run", {"AgentRunner.run": _run, "start_streaming": _run_streamed})
+    tools = "agents.run_internal.tool_execution"
+    invoke = _INVOKE if hasattr(import_module(tools), _INVOKE) else "invoke_function_tool"
+    wrap_on_import(tools, {invoke: partial(_call_function, invoke == _INVOKE)})
+    wrap_on_import("agents.run_internal.tool_actions", {f"{kind}Action.execute": _act for kind in _ACTIONS})
+    wrap_on_import("agents.run_internal.turn_resolution", {"execute_handoffs": _hand_off})
 
 
 def _describe(_: Any, args: Any, kwargs: Any) -> Entry:
@@ -74,7 +76,7 @@ async def _run_streamed(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> 
         raise
 
 
-async def _call_function(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+async def _call_function(with_metadata: bool, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     def describe() -> ToolUse:
         return ToolUse(kwargs["function_tool"].name, kwargs["arguments"], kwargs["context"].tool_call_id)
 
@@ -82,11 +84,14 @@ async def _call_function(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     with call.running(awaited=True):
         outcome = await wrapped(*args, **kwargs)
         with shielded("reading a tool's result"):
-            if outcome.output is None and _awaits_approval(kwargs["context"]):
+            output = outcome.output if with_metadata else outcome
+            if output is None and _awaits_approval(kwargs["context"]):
                 call.paused()
             else:
                 # The model is sent its `str`, so that is faithful enough for what has no JSON.
-                call.returned(as_text(outcome.output) or str(outcome.output), outcome.is_sdk_generated_error)
+                call.returned(
+                    as_text(output) or str(output), with_metadata and outcome.is_sdk_generated_error
+                )
         return outcome
 
 

@@ -1,8 +1,8 @@
 """Pydantic AI."""
 
 import hashlib
-import inspect
 import re
+import sys
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
@@ -44,7 +44,7 @@ async def _running(self: Any, run: Any, given: Mapping[str, Any]) -> AsyncIterat
     """An unnamed agent is named after its caller's variable, and skips frames in which it is `self`."""
     if self.name is None and given.get("infer_name", True):
         with shielded("naming an agent"):
-            self._infer_name_from_generator(inspect.currentframe())
+            self._infer_name(sys._getframe(1))
     await lifecycle.await_orders()
     with AgentRun(lambda: _describe(self, given)).whole():
         async with run as steps:
