@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import json
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import anthropic
@@ -103,7 +104,16 @@ async def iterated(model, search, prompt):
     ],
 )
 class TestPydanticAI(Contract):
-    pass
+    @pytest.fixture(autouse=True)
+    def _blocking_sub_agents_get_a_bare_thread(self, way, monkeypatch):
+        """Pydantic AI refuses `run_sync` in a tool's context, so Loopstop alone carries the session over."""
+
+        def apart(work):
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(work).result()
+
+        if not way.is_async:
+            monkeypatch.setattr("tests.frameworks.contract.apart", apart)
 
 
 @pytest.fixture(params=[whole, streamed])
