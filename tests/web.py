@@ -9,6 +9,17 @@ import loopstop
 
 
 @contextmanager
+def running(server):
+    with server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+            thread.join()
+
+
 def answering(respond):
     """Serves from one thread, and gives the URL. `respond` makes a text of the request's handler."""
 
@@ -25,14 +36,7 @@ def answering(respond):
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-            thread.join()
+    return running(HTTPServer(("127.0.0.1", 0), Handler))
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from django.urls import path
 import loopstop
 from loopstop.testing import say
 from tests.processes import eventually, serving
-from tests.web import ClientContract
+from tests.web import ClientContract, running
 
 
 class TestHttpx(ClientContract):
@@ -60,16 +60,8 @@ def flask_app(streamed):
     return app
 
 
-@contextlib.contextmanager
 def serving_wsgi(app):
-    with make_server("127.0.0.1", 0, app) as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-            thread.join()
+    return running(make_server("127.0.0.1", 0, app))
 
 
 @contextlib.contextmanager
