@@ -76,6 +76,17 @@ def apart(work):
         return thread.submit(contextvars.copy_context().run, work).result()
 
 
+def speaker(request):
+    """The system prompt, where each agent has its name for one."""
+    return request.messages[0]["content"]
+
+
+def killed_by(run, *args, **options):
+    with pytest.raises(loopstop.AgentKilled) as caught:
+        run(*args, **options)
+    return caught.value
+
+
 class Contract:
     # False for a bare client, which knows of no tools: a tool that the loop has in hand still runs.
     gates_tools = True

@@ -36,7 +36,7 @@ from openai.types.responses import (
 
 import loopstop
 from loopstop.testing import Call, Reply, call, say
-from tests.frameworks.contract import FOR_EVER, HEALTHY, LOOP, Contract, tool, way
+from tests.frameworks.contract import FOR_EVER, HEALTHY, LOOP, Contract, killed_by, speaker, tool, way
 from tests.frameworks.programs import assert_example_is_stopped, run_program
 from tests.frameworks.test_openai_client import chat_async
 
@@ -103,16 +103,6 @@ def _nothing_is_logged_as_an_error(caplog):
     yield
     gc.collect(1)
     assert [record.getMessage() for record in caplog.get_records("call") if record.levelname == "ERROR"] == []
-
-
-def speaker(request):
-    return request.messages[0]["content"]
-
-
-def killed_by(run, *args, **options):
-    with pytest.raises(loopstop.AgentKilled) as caught:
-        run(*args, **options)
-    return caught.value
 
 
 class OwnModel(Model):

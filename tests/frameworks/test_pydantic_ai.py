@@ -40,7 +40,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 import loopstop
 from loopstop.testing import Call, Reply, call, say
-from tests.frameworks.contract import FOR_EVER, HEALTHY, LOOP, Contract, tool, way
+from tests.frameworks.contract import FOR_EVER, HEALTHY, LOOP, Contract, killed_by, speaker, tool, way
 from tests.frameworks.programs import assert_example_is_stopped, run_program
 
 UNLIMITED = {"usage_limits": UsageLimits(request_limit=None)}
@@ -119,16 +119,6 @@ class TestPydanticAI(Contract):
 @pytest.fixture(params=[whole, streamed])
 def run(request):
     return lambda *args, **options: asyncio.run(request.param(*args, **options))
-
-
-def speaker(request):
-    return request.messages[0]["content"]
-
-
-def killed_by(run, *args, **options):
-    with pytest.raises(loopstop.AgentKilled) as caught:
-        run(*args, **options)
-    return caught.value
 
 
 def own_model(query_for):
