@@ -102,6 +102,7 @@ NOISE = {
     "epoch": lambda n: ({}, f'{{"at": {1_900_000_000 + n}, "state": "stuck"}}'),
     "timing": lambda n: ({}, f"Nothing changed (took {n + 3} ms)"),
     "attempt": lambda n: ({}, f"Still locked, attempt {n}"),
+    "retry in camel case": lambda n: ({}, f'{{"state": "locked", "numRetries": {n}}}'),
     "receipt": lambda n: ({"to": "ops"}, f'{{"status": "queued", "receipt": "{fresh(n)}"}}'),
     "short receipt": lambda n: ({"to": "ops"}, f"Sent: msg_{fresh(n).hex[:16]}"),
     "numbered receipt": lambda n: ({"to": "ops"}, f'{{"ok": true, "message_id": {700 + n}}}'),
@@ -116,6 +117,8 @@ NOISE = {
 }
 
 NEWS = {
+    "count of entries": lambda n: ({}, f"Compacted. entries: {900 - n}"),
+    "name that ends in try": lambda n: ({}, f"Now at COUNTRY {n}"),
     "a share done": lambda n: ({}, f"{4 * n}% copied"),
     "a countdown": lambda n: ({}, f"Ready in {200 - 5 * n} seconds"),
     "a part of a whole": lambda n: ({}, f"Iteration {n} of 40"),

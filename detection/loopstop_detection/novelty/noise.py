@@ -24,7 +24,9 @@ _TIMING = re.compile(r"\d[\d.,]{0,12} ?(?:[mµun]s\b|毫秒)|\d{1,6}[.,]\d{1,9} 
 # How long something took, or which try this is. A countdown, or "3 of 40", is neither.
 _LABELLED = re.compile(
     r"(?:after|took|elapsed|latency|duration|response.time|_ms|après|durée|耗时)\w{0,8}\W{0,4}\d[\d.]{0,12}"
-    r"|(?:attempts?|try|tries|retries|it[eé]ration|essai|tentative|迭代|尝试|重试)"
+    # As a word, or a hump of one: "entries" and "registry" count no tries.
+    r"|(?:(?-i:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?:r[eé])?(?:attempts?|try|tries|it[eé]ration|essai|tentative)"
+    r"|迭代|尝试|重试)"
     r"\W{0,4}\d{1,6}\b(?! ?(?:/|of |sur ))|第 ?\d{1,6} ?[次轮]",
     re.IGNORECASE,
 )
