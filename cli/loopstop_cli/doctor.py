@@ -59,7 +59,7 @@ def _check_libraries(rows: list[_Row]) -> Iterator[_Gap]:
             continue
         trouble = _trouble_with(library)
         if trouble:
-            reach = ("no", "no")
+            reach = ("not in full", "not in full")
             yield _Gap(f"{library.distribution} {version} {trouble}.", coverage.upgrade_command(library))
         elif library.is_client:
             reach = ("model calls, and tool calls from messages", "model calls, and @loopstop.tool functions")
@@ -79,11 +79,12 @@ def _trouble_with(library: adapters.Library) -> str | None:
         import_module(library.module)
     except Exception as error:
         return f"cannot be imported ({type(error).__name__}: {error})"
+    adapters.misfits.clear()
     try:
         adapters.adapt(library)
     except Exception as error:
-        return f"does not fit its adapter ({type(error).__name__}: {error})"
-    return None
+        adapters.misfits.append(error)
+    return next((f"does not fit its adapter ({type(one).__name__}: {one})" for one in adapters.misfits), None)
 
 
 def _check_strangers(rows: list[_Row]) -> Iterator[_Gap]:

@@ -40,7 +40,7 @@ def test_a_library_that_its_adapter_does_not_fit_is_a_fault_and_run_warns_of_it(
     env = install(tmp_path, "smolagents", "0.1.0", "smolagents") | {"LOOPSTOP_RAISE_FAULTS": ""}
     done = loopstop("doctor", env=env)
     assert done.returncode == 1
-    assert re.search(r"^smolagents +0\.1\.0 +no +no", done.stdout, re.MULTILINE)
+    assert re.search(r"^smolagents +0\.1\.0 +not in full", done.stdout, re.MULTILINE)
     assert "pip install --upgrade 'smolagents>=" in done.stdout
     done = loopstop("run", "--", *python("import smolagents; print('ran')"), env=env)
     (warning,) = done.stderr.splitlines()

@@ -7,6 +7,7 @@ import loopstop
 from loopstop._internal.formats import anthropic_messages
 from loopstop.testing import call, say
 from tests.frameworks.contract import LOOP, Contract, tool, way
+from tests.frameworks.programs import assert_example_is_stopped
 
 OPTIONS = {"model": "m", "max_tokens": 1024, "system": "Be brief."}
 
@@ -114,3 +115,7 @@ def test_cached_tokens_count_as_input():
     usage = {"input_tokens": 5, "cache_read_input_tokens": 900, "cache_creation_input_tokens": 95}
     answer = anthropic_messages.read_answer({"usage": usage})
     assert (answer.input_tokens, answer.cache_read_tokens, answer.cache_write_tokens) == (1000, 900, 95)
+
+
+def test_the_example_is_stopped():
+    assert_example_is_stopped("anthropic_agent.py")

@@ -16,6 +16,7 @@ from smolagents import (
 import loopstop
 from loopstop.testing import call, say
 from tests.frameworks.contract import LOOP, Contract, tool, way
+from tests.frameworks.programs import assert_example_is_stopped
 
 QUIET = {"max_steps": 100, "verbosity_level": LogLevel.OFF}
 
@@ -128,3 +129,7 @@ def test_a_managed_agent_that_loops_stops_its_manager(scripted, recorded):
         ToolCallingAgent([], served(managing), managed_agents=[finder], **QUIET).run("Manage.")
     assert (len(managing.requests), len(looping.requests), len(runs)) == (1, 5, 5)
     assert [report.llm_calls for report in recorded()] == [6]
+
+
+def test_the_example_is_stopped():
+    assert_example_is_stopped("smolagents_agent.py")

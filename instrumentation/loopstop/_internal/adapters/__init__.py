@@ -47,6 +47,10 @@ LIBRARIES = (
 )
 
 
+# The hooks that found nothing to hold on to.
+misfits: list[Exception] = []
+
+
 def install_on_import() -> None:
     for library in LIBRARIES:
         register_post_import_hook(partial(_install, library), library.module)
@@ -80,6 +84,7 @@ def _adapting(title: str) -> Iterator[None]:
         try:
             yield
         except (ImportError, AttributeError) as error:
+            misfits.append(error)
             if os.environ.get("LOOPSTOP_RAISE_FAULTS"):
                 raise
             warn_once(
