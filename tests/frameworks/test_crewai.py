@@ -5,7 +5,7 @@ from collections.abc import Callable
 import pytest
 from crewai import LLM, Agent, BaseLLM, Crew, PlanningConfig, Process, Task
 from crewai.events.event_context import get_current_parent_id
-from crewai.flow import Flow, listen, start
+from crewai.flow import Flow, listen, router, start
 from crewai.tools import tool
 
 import loopstop
@@ -314,6 +314,28 @@ class TestTeams:
         assert killed_by(lambda: list(flow.kickoff({"id": "order-7"}))).session_id == "order-7"
         assert (writer.requests, len(recorded())) == ([], 1)
 
+    def rounds(self, llm, search, prompts):
+        class Rounds(Flow):
+            @start("again")
+            def work(self):
+                return crew_of(agent_on(llm, search), prompts.pop()).kickoff().raw
+
+            @router(work)
+            def check(self):
+                return "again" if prompts else "done"
+
+        return Rounds()
+
+    def test_a_flow_that_goes_round_with_nothing_new_is_stopped(self, search):
+        llm = own(lambda number, _: pages(1)[number % 2])
+        killed_by(self.rounds(llm, search, ["Try it."] * 20).kickoff)
+        assert len(llm.requests) <= 12
+
+    def test_a_flow_that_goes_round_with_a_new_job_each_time_is_spared(self, search, recorded):
+        llm = own(lambda number, _: pages(1)[number % 2])
+        self.rounds(llm, search, [f"Check order {number}." for number in range(9)]).kickoff()
+        assert [(report.verdict, report.llm_calls) for report in recorded()] == [("ok", 18)]
+
     def test_each_turn_of_a_conversational_flow_is_a_run(self, search, recorded):
         class Chat(Flow):
             conversational = True
@@ -337,9 +359,10 @@ def test_the_example_is_stopped():
 
 def test_init_may_come_last_and_crewais_listeners_hear_of_the_failure():
     program = """
-import runpy, loopstop
+import logging, runpy, loopstop
 from crewai.events import CrewKickoffFailedEvent, TaskFailedEvent, crewai_event_bus
 
+logging.getLogger("loopstop").disabled = True  # CrewAI sets up a format of its own.
 heard = []
 for kind in (CrewKickoffFailedEvent, TaskFailedEvent):
     crewai_event_bus.on(kind)(lambda _, event: heard.append(event.type))

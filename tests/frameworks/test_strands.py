@@ -258,6 +258,18 @@ def test_a_tool_that_yields_and_one_that_fails_work_as_ever(recorded):
     assert [one.tool_calls for one in recorded()] == [2]
 
 
+@pytest.mark.parametrize("moves", [True, False])
+def test_screenshots_are_told_apart_by_their_bytes(recorded, moves):
+    def look(screen: int):
+        """Take a screenshot."""
+        image = {"format": "png", "source": {"bytes": bytes([255, agent.model.requests * moves])}}
+        return {"status": "success", "content": [{"image": image}]}
+
+    agent = agent_on(in_turn(*[call("look", screen=1)] * 7, say("Done.")), look)
+    agent("Watch.") if moves else killed_by(agent, "Watch.")
+    assert [report.verdict for report in recorded()] == ["ok" if moves else "kill"]
+
+
 @pytest.mark.usefixtures("_no_complaints")
 class TestTeams:
     def handing(self, name, to, message):

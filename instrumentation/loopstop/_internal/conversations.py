@@ -297,7 +297,9 @@ class Conversations:
         else:
             conversation.continued |= turn.history != conversation.history
             conversation.asks_again = False
-            if visit:
+            if visit and not conversation.requests:
+                visit.begin(conversation, request.messages)
+            elif visit:
                 visit.go_on(conversation, with_results=bool(turn.answers))
         conversation.scope, conversation.newest = scope, request.newest
         conversation.agent_path = scope.agent_path if scope else conversation.agent_path

@@ -104,6 +104,11 @@ def visit(node: str, position: str = "") -> Inside:
     return nullcontext
 
 
+def visit_if_inside(node: str) -> Inside:
+    """For an agent that is no graph itself, and follows the laps of one around it."""
+    return visit(node) if _visit.get() else nullcontext
+
+
 @contextmanager
 def _during(visit: Visit) -> Iterator[None]:
     outer = _visit.get()

@@ -5,7 +5,7 @@ import socket
 import threading
 import weakref
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, closing, contextmanager, suppress
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from loopstop._internal.cut_off import interrupted_by_a_kill
@@ -68,6 +68,12 @@ def follow(call: ModelCall, wire: Format, response: Any) -> None:
     call.began()
 
 
+async def _close(chunks: Any) -> None:
+    # When a stream is abandoned, the event loop closes this and our own generator side by side.
+    with suppress(RuntimeError):
+        await chunks.aclose()
+
+
 class _Tap:
     """Stands in for the methods by which a response is read and closed, until it is closed."""
 
@@ -94,7 +100,10 @@ class _Tap:
                 yield from self._events(chunk)
 
     async def aiter_bytes(self, *args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
-        async with aclosing(self._plain["aiter_bytes"](*args, **kwargs)) as chunks, aclosing(self._response):
+        chunks = self._plain["aiter_bytes"](*args, **kwargs)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(_close, chunks)
+            stack.push_async_callback(self._response.aclose)
             with self._ending():
                 while True:
                     with self._wait(), self._call.cut_off():

@@ -1,17 +1,16 @@
-"""CrewAI's crews, flows, agents and tools. Its models are in crewai_models.py."""
+"""CrewAI's crews, flows and agents. Its tools and its models have files of their own."""
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
-from loopstop._internal.adapters import argument, crewai_models, wrap_on_import
+from loopstop._internal import laps
+from loopstop._internal.adapters import argument, crewai_models, crewai_tools, wrap_on_import
 from loopstop._internal.agent_run import Describe, Entry, Wrapper, async_entry_point, entry_point
-from loopstop._internal.content import as_text
 from loopstop._internal.conversations import current_scope, within
 from loopstop._internal.errors import Unwind, kill_within, shielded
-from loopstop._internal.tool_call import ToolCall, ToolUse
 
 
 def install() -> None:
@@ -19,31 +18,29 @@ def install() -> None:
     wrap_on_import("crewai.task", {"Task._execute_core": _task})
     wrap_on_import(
         "crewai.flow.flow",
-        {"Flow.kickoff_async": _async_entry(_flow), "Flow.resume_async": _async_entry(_resumed_flow)},
+        {
+            "Flow.kickoff_async": _async_entry(_flow),
+            "Flow.resume_async": _async_entry(_resumed_flow),
+            "Flow._execute_method": _flow_method,
+        },
     )
     wrap_on_import(
         "crewai.agent.core",
         {
-            "Agent.execute_task": _entry(_agent_on_task),
-            "Agent.aexecute_task": _async_entry(_agent_on_task),
-            "Agent.kickoff": _entry(lambda *call: None if _in_event_loop() else _agent(*call)),
-            "Agent.kickoff_async": _async_entry(_agent),
+            "Agent.execute_task": _entry(_agent_on_task, is_agent=True),
+            "Agent.aexecute_task": _async_entry(_agent_on_task, is_agent=True),
+            "Agent.kickoff": _entry(_blocking_agent, is_agent=True),
+            "Agent.kickoff_async": _async_entry(_agent, is_agent=True),
         },
     )
-    wrap_on_import("crewai.lite_agent", {"LiteAgent.kickoff": _entry(_agent)})
+    wrap_on_import("crewai.lite_agent", {"LiteAgent.kickoff": _entry(_agent, is_agent=True)})
 
-    wrap_on_import(
-        "crewai.agents.agent_executor", {"AgentExecutor._execute_single_native_tool_call": _native_tool}
-    )
-    wrap_on_import("crewai.agents.step_executor", {"execute_single_native_tool_call": _native_tool})
-    # Each of these has imported the function by name.
-    for module in ("agents.agent_executor", "agents.step_executor", "lite_agent"):
-        wrap_on_import(f"crewai.{module}", {"execute_tool_and_check_finality": _text_tool})
     for module, kind in (("crew", "chunk"), ("flow.runtime", "frame")):
         wrap_on_import(
             f"crewai.{module}",
             {f"create_{kind}_generator": _later, f"create_async_{kind}_generator": _async_later},
         )
+    crewai_tools.install()
     crewai_models.install()
 
 
@@ -56,12 +53,16 @@ def _crew(crew: Any, args: Any, kwargs: Any) -> Entry | None:
 
 
 def _flow(flow: Any, args: Any, kwargs: Any) -> Entry | None:
-    # An agent's own loop and its memory are flows too.
-    if flow.stream or type(flow).__module__.startswith(("crewai.agents.", "crewai.memory.")):
+    if flow.stream or _is_internal(flow):
         return None
     name, inputs = flow.name or type(flow).__name__, argument(args, kwargs, 0, "inputs") or {}
     prompt = getattr(flow, "_pending_user_message", None) or [name, inputs]
     return Entry(flow, name, prompt, inputs.get("id"), is_team=True)
+
+
+def _is_internal(flow: Any) -> bool:
+    """An agent's own loop and its memory are flows too."""
+    return type(flow).__module__.startswith(("crewai.agents.", "crewai.memory."))
 
 
 def _resumed_flow(flow: Any, args: Any, kwargs: Any) -> Entry:
@@ -83,11 +84,11 @@ def _at_work(agent: Any, prompt: object) -> Entry:
     return Entry(agent, agent.role.strip(), prompt, one_conversation=True, calls_in_text=calls)
 
 
-def _in_event_loop() -> bool:
-    """There, `Agent.kickoff` only returns the coroutine of `kickoff_async`."""
+def _blocking_agent(agent: Any, args: Any, kwargs: Any) -> Entry | None:
     with suppress(RuntimeError):
-        return bool(asyncio.get_running_loop())
-    return False
+        asyncio.get_running_loop()
+        return None  # Here it only returns the coroutine of `kickoff_async`.
+    return _agent(agent, args, kwargs)
 
 
 @contextmanager
@@ -105,18 +106,37 @@ def _closing_events() -> Iterator[None]:
         raise
 
 
-def _entry(describe: Describe) -> Wrapper:
-    return _closing_events()(entry_point(describe))
+def _entry(describe: Describe, is_agent: bool = False) -> Wrapper:
+    enter = entry_point(describe)
 
+    def wrapper(wrapped: Any, *call: Any) -> Any:
+        def on_its_lap(*args: Any, **kwargs: Any) -> Any:
+            with laps.visit_if_inside("agent")():
+                return wrapped(*args, **kwargs)
 
-def _async_entry(describe: Describe) -> Wrapper:
-    enter = async_entry_point(describe)
-
-    async def wrapper(*call: Any) -> Any:
         with _closing_events():
-            return await enter(*call)
+            return enter(on_its_lap if is_agent else wrapped, *call)
 
     return wrapper
+
+
+def _async_entry(describe: Describe, is_agent: bool = False) -> Wrapper:
+    enter = async_entry_point(describe)
+
+    async def wrapper(wrapped: Any, *call: Any) -> Any:
+        async def on_its_lap(*args: Any, **kwargs: Any) -> Any:
+            with laps.visit_if_inside("agent")():
+                return await wrapped(*args, **kwargs)
+
+        with _closing_events():
+            return await enter(on_its_lap if is_agent else wrapped, *call)
+
+    return wrapper
+
+
+async def _flow_method(wrapped: Any, flow: Any, args: Any, kwargs: Any) -> Any:
+    with nullcontext() if _is_internal(flow) or not args else laps.visit(str(args[0]))():
+        return await wrapped(*args, **kwargs)
 
 
 def _task(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -146,32 +166,3 @@ def _async_later(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             return await work()
 
     return wrapped(state, work_there, holder, **kwargs)
-
-
-def _native_tool(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    def describe() -> ToolUse | None:
-        asked = crewai_models.read_call(argument(args, kwargs, 0, "tool_call"))
-        return ToolUse(asked.name, asked.arguments, asked.id) if asked else None
-
-    call = ToolCall(describe)
-    with call.running():
-        outcome = wrapped(*args, **kwargs)
-        with shielded("noting a tool's result"):
-            fields = outcome if isinstance(outcome, dict) else vars(outcome)
-            call.returned(fields["result"], failed=bool(fields.get("tool_failure")))
-        return outcome
-
-
-def _text_tool(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    def describe() -> ToolUse:
-        asked = crewai_models.read_action(argument(args, kwargs, 0, "agent_action"))
-        return ToolUse(asked.name, asked.arguments)
-
-    call = ToolCall(describe)
-    with call.running():
-        outcome = wrapped(*args, **kwargs)
-        with shielded("noting a tool's result"):
-            # Every third result has a reminder of the format added to it, and the raw one has not.
-            raw = outcome.raw_result
-            call.returned(raw if as_text(raw) is not None else str(raw))
-        return outcome

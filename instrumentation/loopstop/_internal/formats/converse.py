@@ -1,13 +1,14 @@
 """Bedrock's Converse, which Strands speaks to every provider."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from loopstop._internal.exchange import Answer, Request
 from loopstop._internal.formats import Body, append, record
-from loopstop_detection.dialects.attributes import count, name, records
+from loopstop_detection.dialects.attributes import count, media, name, records
 from loopstop_detection.messages import Message, ToolCall, ToolResult
-from loopstop_detection.text import canonical, digest
+from loopstop_detection.text import canonical
 
 # These say nothing to the model, or are not sent back as they came.
 _UNSPOKEN = {"toolUse", "toolResult", "cachePoint", "reasoningContent"}
@@ -53,8 +54,14 @@ def _text(block: Mapping[str, Any]) -> str:
         return str(block["text"])
     if "json" in block and (text := canonical(block["json"])):
         return text
-    # Images and documents hold raw bytes, which are no JSON.
-    return f"[media_{digest(repr(block)):x}]"
+    return media(_without_bytes(block))
+
+
+def _without_bytes(value: object) -> object:
+    """Images and documents hold raw bytes, which are no JSON, and are sent again with every request."""
+    if isinstance(value, Mapping):
+        return {key: _without_bytes(inner) for key, inner in value.items()}
+    return zlib.crc32(value) if isinstance(value, bytes | bytearray) else value
 
 
 def _message(message: Mapping[str, Any]) -> Message:
