@@ -7,6 +7,9 @@ from crewai import LLM, Agent, BaseLLM, Crew, PlanningConfig, Process, Task
 from crewai.events.event_context import get_current_parent_id
 from crewai.flow import Flow, listen, router, start
 from crewai.tools import tool
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import loopstop
 from loopstop.testing import call, say
@@ -240,6 +243,20 @@ def test_a_planning_agents_steps_are_stopped(search):
     llm = in_turn(say(json.dumps(plan)), NEEDLE)
     killed = killed_by(agent_on(llm, search, planning_config=PlanningConfig()).kickoff, LOOP)
     assert (killed.finding.detector, killed.finding.after_tool_calls) == ("repeat", 5)
+
+
+def test_the_hosts_instrumentor_keeps_its_spans_and_doubles_nothing(search, recorded):
+    instrumentor = pytest.importorskip("openinference.instrumentation.crewai").CrewAIInstrumentor()
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    instrumentor.instrument(tracer_provider=provider)
+    try:
+        killed_by(crew_of(agent_on(in_turn(NEEDLE), search), LOOP).kickoff)
+    finally:
+        instrumentor.uninstrument()
+    kinds = [span.attributes.get("openinference.span.kind") for span in exporter.get_finished_spans()]
+    assert kinds == [*["TOOL"] * 5, "AGENT", "CHAIN"]
+    assert [(report.llm_calls, report.tool_calls) for report in recorded()] == [(5, 5)]
 
 
 class TestTeams:
