@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import loopstop
 from loopstop.testing import call, say
 from tests.frameworks import contract
-from tests.frameworks.contract import HEALTHY, LOOP, Contract, way
+from tests.frameworks.contract import HEALTHY, LOOP, Contract, killed_by, way
 from tests.frameworks.programs import assert_example_is_stopped, run_program
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:crewai")
@@ -124,12 +124,6 @@ def pages(*numbers):
 
 def by_task(number, text):
     return NEEDLE if LOOP in text else say("Done.")
-
-
-def killed_by(work, *arguments):
-    with pytest.raises(loopstop.AgentKilled) as caught:
-        work(*arguments)
-    return caught.value
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ import loopstop
 from loopstop.testing import Call, Reply, call, say
 from tests.frameworks import contract
 from tests.frameworks.bedrock import events_of, serving_bedrock
-from tests.frameworks.contract import Contract, way
+from tests.frameworks.contract import Contract, killed_by, way
 from tests.frameworks.programs import assert_example_is_stopped, run_program
 
 NEEDLE = call("search", query="needle")
@@ -100,12 +100,6 @@ def is_prompt(message):
 
 def pages(*numbers):
     return [*(call("search", query=str(number)) for number in numbers), say(f"Read {numbers}.")]
-
-
-def killed_by(work, *arguments):
-    with pytest.raises(loopstop.AgentKilled) as caught:
-        work(*arguments)
-    return caught.value
 
 
 @pytest.fixture
