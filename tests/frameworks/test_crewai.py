@@ -7,6 +7,7 @@ from crewai import LLM, Agent, BaseLLM, Crew, PlanningConfig, Process, Task
 from crewai.events.event_context import get_current_parent_id
 from crewai.flow import Flow, listen, router, start
 from crewai.tools import tool
+from openinference.instrumentation.crewai import CrewAIInstrumentor
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -240,7 +241,7 @@ def test_a_planning_agents_steps_are_stopped(search):
 
 
 def test_the_hosts_instrumentor_keeps_its_spans_and_doubles_nothing(search, recorded):
-    instrumentor = pytest.importorskip("openinference.instrumentation.crewai").CrewAIInstrumentor()
+    instrumentor = CrewAIInstrumentor()
     provider, exporter = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     instrumentor.instrument(tracer_provider=provider)

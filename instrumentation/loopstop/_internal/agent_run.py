@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopstop._internal import lifecycle
-from loopstop._internal.belonging import leave_lapsed_loan
+from loopstop._internal.belonging import current_scope, leave_lapsed_loan
 from loopstop._internal.content import as_text
-from loopstop._internal.conversations import Conversation, Scope, current_scope, within
 from loopstop._internal.errors import AgentKilled, kill_within, shielded
 from loopstop._internal.scopes import open_block
 from loopstop._internal.stepping import stepped, stepped_async
+from loopstop._internal.work import Conversation, Scope, within
 from loopstop_detection.messages import ToolCall
 from loopstop_detection.text import encodable
 
@@ -114,7 +114,7 @@ class AgentRun:
                 idle_ns = time.time_ns() - conversation.session.active_ns
                 # A prompt that cannot be read is taken for a new one.
                 prompt = None if entry.prompt is None else as_text(entry.prompt) or conversation.id
-                runtime.conversations.start_run(conversation, prompt, idle_ns)
+                runtime.runs.start(conversation, prompt, idle_ns)
                 scope.run = conversation.run
         self._scope, self._conversation = scope, conversation
 

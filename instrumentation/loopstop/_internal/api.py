@@ -78,7 +78,7 @@ class Session:
         if lifecycle.is_disabled():
             return self
         with shielded("opening a session"):
-            from loopstop._internal.conversations import current_scope
+            from loopstop._internal.belonging import current_scope
             from loopstop._internal.scopes import open_block
 
             self._outer = current_scope.get()
@@ -92,7 +92,7 @@ class Session:
     ) -> None:
         killed = kill_within(error)
         if self._close:
-            from loopstop._internal.conversations import current_scope
+            from loopstop._internal.belonging import current_scope
 
             # Not `reset`, which raises where a framework leaves the block in another context.
             current_scope.set(self._outer)

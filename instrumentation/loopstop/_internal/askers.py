@@ -10,7 +10,7 @@ from loopstop._internal.belonging import current_scope
 from loopstop_detection.recent import Recent
 
 if TYPE_CHECKING:
-    from loopstop._internal.conversations import Conversation, Scope
+    from loopstop._internal.work import Conversation, Scope
 
 # Local models give every call the same id.
 _NAMESAKES = 4

@@ -15,7 +15,7 @@ from loopstop._internal.carriers.lenders import Sign
 from loopstop._internal.carriers.parcel import LENDER, Parcel
 
 if TYPE_CHECKING:
-    from loopstop._internal.conversations import Conversation, Scope
+    from loopstop._internal.work import Conversation, Scope
 
 # Time enough for a child to import its framework. What first stirs later than this was waiting for a job.
 FIRST_WORK_SECONDS = 60

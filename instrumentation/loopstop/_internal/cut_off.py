@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from loopstop._internal.conversations import Conversation
 from loopstop._internal.errors import AgentKilled
 from loopstop._internal.gate import Gate
+from loopstop._internal.work import Conversation
 
 
 @contextmanager

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from loopstop._internal.conversations import Conversation, current_scope
+from loopstop._internal.belonging import current_scope
 from loopstop._internal.errors import AgentKilled, Unwind, kill_for, logger, shielded
 from loopstop._internal.journal import Journal
 from loopstop._internal.link import Link
 from loopstop._internal.settings import Settings
+from loopstop._internal.work import Conversation
 from loopstop_detection import stamps
 from loopstop_detection.findings import Stop
 from loopstop_detection.orders import Subject

@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, Status, StatusCode
 
 from loopstop._internal import tracing
-from loopstop._internal.conversations import Conversation
 from loopstop._internal.errors import logger
+from loopstop._internal.work import Conversation
 from loopstop_detection import stamps
 from loopstop_detection.dialects import read_step
 from loopstop_detection.findings import Action, Finding

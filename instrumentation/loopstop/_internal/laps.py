@@ -24,7 +24,7 @@ from loopstop_detection.step import handoff_target
 from loopstop_detection.text import canonical, digest
 
 if TYPE_CHECKING:
-    from loopstop._internal.conversations import Conversation, Scope
+    from loopstop._internal.work import Conversation, Scope
 
 _REMEMBERED = 1024
 # Not "step 3" or "round 3", which may name a piece of work.

@@ -57,7 +57,7 @@ def configure(settings: "Settings") -> None:
             _close()
             _process.settings, _process.runtime, _process.before_fork = settings, None, None
         elif _process.runtime:
-            _process.runtime.conversations.fresh_starts += 1
+            _process.runtime.runs.fresh_starts += 1
     runtime()
 
 

@@ -47,7 +47,7 @@ class ModelCall:
             self._note_tool_calls(answers)
             if visit := visit_in(conversation.scope):
                 visit.note_taker(conversation, (call for call, _ in answers))
-            conversations.choose_run(conversation, prompt, idle_ns, aside=bool(answers))
+            runtime.runs.choose(conversation, prompt, idle_ns, aside=bool(answers))
             conversation.requests += 1
             self._number, self._run = conversation.requests, conversation.run
         lenders.sweep()

@@ -11,13 +11,16 @@ from functools import partial
 from opentelemetry.sdk.resources import Resource
 
 from loopstop._internal import recording, signing, tracing
-from loopstop._internal.conversations import Conversation, Conversations, current_scope, new_id
+from loopstop._internal.belonging import current_scope
+from loopstop._internal.conversations import Conversations
 from loopstop._internal.gate import Gate
 from loopstop._internal.guards.windows import Windows
 from loopstop._internal.journal import Journal
 from loopstop._internal.link import Link
 from loopstop._internal.privacy.export import Export, Outgoing
+from loopstop._internal.runs import Runs
 from loopstop._internal.settings import Settings
+from loopstop._internal.work import Conversation, new_id
 from loopstop_detection import stamps
 
 FLUSH_SECONDS = 2.0
@@ -33,6 +36,7 @@ class Runtime:
             parent.conversations if parent else Conversations(settings.policy, settings.service)
         )
         self.windows = Windows()
+        self.runs: Runs = parent.runs if parent else Runs()
         self._put_off: deque[Callable[[], None]] = deque()
         process = f"{socket.gethostname()}:{os.getpid()}:{new_id()[:4]}"
         resource = Resource.create(

@@ -7,11 +7,11 @@ from dataclasses import replace
 from opentelemetry.sdk.trace import ReadableSpan
 
 from loopstop._internal import tracing
-from loopstop._internal.belonging import leave_lapsed_loan, use_loan
+from loopstop._internal.belonging import current_scope, leave_lapsed_loan, use_loan
 from loopstop._internal.carriers import lenders
 from loopstop._internal.carriers.headers import read as read_headers
-from loopstop._internal.conversations import LONGEST_PATH, Block, Scope, current_scope
 from loopstop._internal.runtime import Runtime
+from loopstop._internal.work import LONGEST_PATH, Block, Scope
 from loopstop_detection.text import encodable
 
 

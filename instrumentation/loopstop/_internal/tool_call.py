@@ -9,14 +9,14 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import Span
 
 from loopstop._internal import lifecycle, tracing
-from loopstop._internal.belonging import use_loan
+from loopstop._internal.belonging import current_scope, use_loan
 from loopstop._internal.carriers import lenders
 from loopstop._internal.content import as_text, tool_attributes
-from loopstop._internal.conversations import Conversation, Scope, current_scope, within
 from loopstop._internal.cut_off import cancelled_by_a_kill
 from loopstop._internal.errors import kill_within, shielded
 from loopstop._internal.guards.proposals import account_of, propose
 from loopstop._internal.runtime import Runtime
+from loopstop._internal.work import Conversation, Scope, within
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 from typing import Self
 
 from loopstop._internal import journal, lifecycle
-from loopstop._internal.conversations import Conversation, LocalSession, current_scope
+from loopstop._internal.belonging import current_scope
 from loopstop._internal.errors import AgentKilled, kill_for
+from loopstop._internal.work import Conversation, LocalSession
 from loopstop_detection.detectors.base import Detection
 from loopstop_detection.findings import Action
 from loopstop_detection.step import Step

@@ -9,8 +9,9 @@ from typing import Any
 from loopstop._internal import laps
 from loopstop._internal.adapters import argument, crewai_models, crewai_tools, wrap_on_import
 from loopstop._internal.agent_run import Describe, Entry, Wrapper, async_entry_point, entry_point
-from loopstop._internal.conversations import current_scope, within
+from loopstop._internal.belonging import current_scope
 from loopstop._internal.errors import Unwind, kill_within, shielded
+from loopstop._internal.work import within
 
 
 def install() -> None:

@@ -12,7 +12,7 @@ from loopstop._internal import laps, lifecycle
 from loopstop._internal.adapters import wrap_on_import
 from loopstop._internal.adapters.langchain import is_a
 from loopstop._internal.agent_run import Entry, async_streaming_entry_point, streaming_entry_point
-from loopstop._internal.conversations import current_scope
+from loopstop._internal.belonging import current_scope
 from loopstop._internal.errors import AgentKilled, Unwind, kill_within, shielded
 from loopstop._internal.formats.langchain_messages import read_message
 

@@ -9,7 +9,7 @@ from typing import Any
 from wrapt import wrap_function_wrapper
 
 from loopstop._internal.agent_run import Entry, streaming_entry_point
-from loopstop._internal.conversations import current_scope
+from loopstop._internal.belonging import current_scope
 from loopstop._internal.exchange import Answer, Request
 from loopstop._internal.framework_model import FrameworkModelCall
 from loopstop._internal.stepping import stepped

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from loopstop._internal.belonging import Belonging, current_scope
 from loopstop._internal.carriers import baggage
-from loopstop._internal.conversations import LONGEST_PATH, Conversation, Scope
 from loopstop._internal.runtime import Runtime
+from loopstop._internal.work import LONGEST_PATH, Conversation, Scope
 from loopstop_detection import stamps
 from loopstop_detection.dialects.attributes import count
 from loopstop_detection.findings import Finding

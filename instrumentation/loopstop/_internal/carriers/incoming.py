@@ -10,7 +10,7 @@ from loopstop._internal.carriers import baggage, lenders
 from loopstop._internal.errors import kill_within, shielded, warn_once
 
 if TYPE_CHECKING:
-    from loopstop._internal.conversations import Scope
+    from loopstop._internal.work import Scope
 
 # A proxy or a browser is near, and speaks for someone who may not be.
 _SECOND_HAND = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via", "origin")
@@ -63,7 +63,7 @@ def _accepted(caller: str, received: Mapping[str, str]) -> "Scope | None":
     if not (members := baggage.read(received.get("baggage", ""))):
         return None
     from loopstop._internal.carriers import headers
-    from loopstop._internal.conversations import Block
+    from loopstop._internal.work import Block
 
     runtime = lifecycle.runtime()
     if token := runtime.settings.token:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from loopstop._internal.carriers import baggage
 
 if TYPE_CHECKING:
-    from loopstop._internal.conversations import Scope
+    from loopstop._internal.work import Scope
 
 LENDER = "LOOPSTOP_LENDER"
 

@@ -5,8 +5,8 @@ A model's reply tells the engine what is coming. Without one, the call itself ha
 
 import time
 
-from loopstop._internal.conversations import Conversation
 from loopstop._internal.runtime import Runtime
+from loopstop._internal.work import Conversation
 from loopstop_detection import guards
 from loopstop_detection.stamps import Stamp
 from loopstop_detection.step import Kind, Step, handoff_target

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from loopstop._internal.conversations import Conversation, current_scope
+from loopstop._internal.belonging import current_scope
 from loopstop._internal.runtime import Runtime
+from loopstop._internal.work import Conversation
 from loopstop_detection import guards
 from loopstop_detection.gains import Gains, State
 
