@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 
 import loopstop
 from loopstop._internal import lifecycle, tracing
+from loopstop._internal.exchange import Answer, model_attributes
+from loopstop._internal.formats import anthropic_messages, chat_completions, converse, responses
 from loopstop._internal.privacy import recognition
 from loopstop._internal.privacy.masking import Masker
 from loopstop.testing import call, say
@@ -345,3 +347,11 @@ def test_the_flags_of_run_reach_the_agent(scripted, tmp_path, flags):
 def test_a_setting_that_cannot_work_is_refused_at_the_start(settings, message):
     with pytest.raises(ValueError, match=message):
         loopstop.init(**settings)
+
+
+@pytest.mark.parametrize("wire", [anthropic_messages, chat_completions, converse, responses])
+def test_a_key_in_a_part_of_its_own_is_masked(wire):
+    messages = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("Use this", KEY)]}]
+    request = wire.read_request({"messages": messages, "input": messages})
+    sent = Masker().text(model_attributes(request, Answer())["gen_ai.input.messages"])
+    assert (KEY in sent, len(MASKS.findall(sent))) == (False, 1)

@@ -10,6 +10,7 @@ import openai
 import pytest
 
 import loopstop
+from loopstop._internal.formats import anthropic_messages
 from loopstop.testing import Reply, say
 from tests.processes import eventually
 
@@ -145,3 +146,19 @@ def test_a_huge_history_reaches_the_model_whole_and_its_span_is_bounded(scripted
     assert model.requests[0].messages == huge.messages[:-1]
     assert recorded()[0].llm_calls == 1
     assert (tmp_path / "trace.pb").stat().st_size < 3 << 20
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda word: {"type": "search_result", "source": "wiki", "content": [{"type": "text", "text": word}]},
+        lambda word: {"type": "tool_reference", "tool_name": word},
+    ],
+    ids=["one source", "no source"],
+)
+def test_results_that_are_not_plain_text_differ_by_their_content_and_not_by_a_cache_marker(block):
+    def read(part):
+        message = {"role": "user", "content": [{"type": "tool_result", "content": [part]}]}
+        return anthropic_messages.read_request({"messages": [message]}).messages[0].results[0].content
+
+    assert read(block("a")) == read(block("a") | {"cache_control": {"type": "ephemeral"}}) != read(block("b"))

@@ -1,6 +1,6 @@
 """The JSON that model APIs speak, one file for each. It changes far less often than their clients do."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from loopstop._internal.exchange import Answer, Request
@@ -32,6 +32,11 @@ def parsed(data: bytes | bytearray) -> Body:
 
 def record(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
+
+
+def joined(parts: Iterable[str], role: str = "") -> str:
+    """A key that ran on from the part before would not be masked. A model's parts are one text, cut up."""
+    return ("" if role == "assistant" else "\n").join(filter(None, parts))
 
 
 def append(holder: Body, key: str, piece: object) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from loopstop._internal.exchange import Answer, Request
-from loopstop._internal.formats import Body, add_to_messages, append, objects, record
+from loopstop._internal.formats import Body, add_to_messages, append, joined, objects, record
 from loopstop_detection.dialects.attributes import count, media, name, records
 from loopstop_detection.messages import Message, ToolCall, ToolResult
 
@@ -80,9 +80,10 @@ def _message(role: str, content: object) -> Message:
                 pass
             case _:
                 texts.append(_stand_in(block))
-    return Message(role, "".join(texts), calls, results)
+    return Message(role, joined(texts, role), calls, results)
 
 
 def _stand_in(block: Mapping[str, Any]) -> str:
-    # Not the whole block: its cache marker moves from one request to the next.
-    return media(block.get("source") or name(block, "id", "tool_use_id") or block.get("content"))
+    # A cache marker moves from one request to the next, and "at" is our own.
+    rest = {key: value for key, value in block.items() if key not in ("cache_control", "at")}
+    return media(name(block, "id", "tool_use_id") or rest)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from loopstop._internal.exchange import Answer, Request
-from loopstop._internal.formats import Body, add_to_messages, append, objects, record
+from loopstop._internal.formats import Body, add_to_messages, append, joined, objects, record
 from loopstop_detection.dialects.attributes import count, media, name, records
 from loopstop_detection.messages import Message, ToolCall, ToolResult
 
@@ -67,7 +67,8 @@ def _add_to_call(calls: list[Body], piece: Mapping[str, Any]) -> None:
 
 
 def read_message(message: Mapping[str, Any]) -> Message:
-    role, text = name(message, "role"), _text(message.get("content") or message.get("refusal") or "")
+    role = name(message, "role")
+    text = _text(message.get("content") or message.get("refusal") or "", role)
     if role in ("tool", "function"):
         return Message("tool", results=[ToolResult(name(message, "tool_call_id"), text)])
     calls = [
@@ -79,12 +80,11 @@ def read_message(message: Mapping[str, Any]) -> Message:
     return Message(role, text or (media(message["audio"]) if message.get("audio") else ""), calls)
 
 
-def _text(content: object) -> str:
+def _text(content: object, role: str) -> str:
     if isinstance(content, str):
         return content
-    return "".join(str(part["text"] if "text" in part else media(part)) for part in records(content)) or (
-        media(content) if content else ""
-    )
+    parts = (str(part["text"] if "text" in part else media(part)) for part in records(content))
+    return joined(parts, role) or (media(content) if content else "")
 
 
 def _call(call_id: str, function: Mapping[str, Any]) -> ToolCall:

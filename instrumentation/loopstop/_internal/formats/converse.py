@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loopstop._internal.exchange import Answer, Request
-from loopstop._internal.formats import Body, append, record
+from loopstop._internal.formats import Body, append, joined, record
 from loopstop_detection.dialects.attributes import count, media, name, records
 from loopstop_detection.messages import Message, ToolCall, ToolResult
 from loopstop_detection.text import canonical
@@ -45,8 +45,8 @@ def add_event(body: Body, event: Body) -> bool:
     return "metadata" in event
 
 
-def read_content(blocks: object) -> str:
-    return "".join(_text(block) for block in records(blocks) if block.keys() - _UNSPOKEN)
+def read_content(blocks: object, role: str = "") -> str:
+    return joined((_text(block) for block in records(blocks) if block.keys() - _UNSPOKEN), role)
 
 
 def _text(block: Mapping[str, Any]) -> str:
@@ -69,7 +69,7 @@ def _message(message: Mapping[str, Any]) -> Message:
     uses, results = ([record(one[key]) for one in blocks if key in one] for key in ("toolUse", "toolResult"))
     return Message(
         name(message, "role"),
-        read_content(blocks),
+        read_content(blocks, name(message, "role")),
         [ToolCall(name(use, "toolUseId"), name(use, "name"), use.get("input") or "{}") for use in uses],
         [ToolResult(name(one, "toolUseId"), read_content(one.get("content"))) for one in results],
     )

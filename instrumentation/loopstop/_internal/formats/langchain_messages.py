@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from loopstop._internal.exchange import Answer, Request
-from loopstop._internal.formats import record
+from loopstop._internal.formats import joined, record
 from loopstop_detection.dialects.attributes import count, media, name
 from loopstop_detection.messages import Message, ToolCall, ToolResult
 
@@ -55,8 +55,8 @@ def read_message(message: Any) -> Message:
 
 
 def text_of(message: Any) -> str:
-    content = message.content
-    return content if isinstance(content, str) else "".join(map(_text_of_block, content))
+    content, role = message.content, _ROLES.get(getattr(message, "type", ""), "")
+    return content if isinstance(content, str) else joined(map(_text_of_block, content), role)
 
 
 def _text_of_block(block: object) -> str:

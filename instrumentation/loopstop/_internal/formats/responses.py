@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from loopstop._internal.exchange import Answer, Request
-from loopstop._internal.formats import Body, objects, record
+from loopstop._internal.formats import Body, joined, objects, record
 from loopstop_detection.dialects.attributes import count, media, name, records
 from loopstop_detection.messages import Message, ToolCall, ToolResult
 
@@ -83,11 +83,12 @@ def _message(item: Mapping[str, Any]) -> Message | None:
     if kind.endswith("_call"):
         # The provider ran this one itself, and it is part of the reply.
         return Message("assistant", f"[{kind} {name(item, 'id')}]")
-    return Message(name(item, "role"), _text(item.get("content"))) if "role" in item else None
+    role = name(item, "role")
+    return Message(role, _text(item.get("content"), role)) if "role" in item else None
 
 
-def _text(content: object) -> str:
+def _text(content: object, role: str = "") -> str:
     if isinstance(content, str):
         return content
     parts = records(content if isinstance(content, list) else [content])
-    return "".join(str(part["text"] if "text" in part else media(part)) for part in parts)
+    return joined((str(part["text"] if "text" in part else media(part)) for part in parts), role)
