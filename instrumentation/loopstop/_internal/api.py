@@ -82,9 +82,9 @@ class Session:
             from loopstop._internal.scopes import open_block
 
             self._outer = current_scope.get()
-            scope, self._close = open_block(lifecycle.runtime(), self.id, *self._details)
-            self.id = scope.session_id
-            current_scope.set(scope)
+            self._scope, self._close = open_block(lifecycle.runtime(), self.id, *self._details)
+            self.id = self._scope.session_id
+            current_scope.set(self._scope)
         return self
 
     def __exit__(
@@ -92,10 +92,11 @@ class Session:
     ) -> None:
         killed = kill_within(error)
         if self._close:
-            from loopstop._internal.belonging import current_scope
+            from loopstop._internal.belonging import current_scope, is_left_elsewhere
 
-            # Not `reset`, which raises where a framework leaves the block in another context.
-            current_scope.set(self._outer)
+            if not is_left_elsewhere(self._scope, error):
+                # Not `reset`, which raises where a framework leaves the block in another context.
+                current_scope.set(self._outer)
             with shielded("closing a session"):
                 self._close(killed or error)
         if killed and not isinstance(error, AgentKilled):

@@ -63,6 +63,11 @@ class _CurrentScope:
 current_scope = _CurrentScope()
 
 
+def is_left_elsewhere(scope: "Scope | None", error: BaseException | None) -> bool:
+    """An abandoned generator is closed wherever it is collected, which may be in another session's work."""
+    return isinstance(error, GeneratorExit) and _scope.get() is not scope
+
+
 class Belonging(NamedTuple):
     """All of our context variables, and none of the host's. With no values, it is nobody's work."""
 

@@ -55,6 +55,9 @@ class ModelCall:
 
     def check(self) -> None:
         with shielded("checking for a kill"):
+            # A reply that found the lock busy is judged now, before its tools run.
+            with self.runtime.lock:
+                self.runtime.catch_up()
             self.runtime.gate.check(self.conversation)
 
     def admit(self) -> None:

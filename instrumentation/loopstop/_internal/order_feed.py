@@ -35,7 +35,8 @@ class OrderFeed:
         self._client = client
         self._on_order = on_order
         self._on_trouble = on_trouble
-        self._lock = threading.Lock()
+        # A signal handler or a finalizer may come to a gate on the thread that holds it.
+        self._lock = threading.RLock()
         self._orders: StandingOrders = StandingOrders()
         self._server_ahead_seconds: float = 0
         self._closed = threading.Event()

@@ -13,6 +13,7 @@ from opentelemetry.sdk.resources import Resource
 from loopstop._internal import recording, signing, tracing
 from loopstop._internal.belonging import current_scope
 from loopstop._internal.conversations import Conversations
+from loopstop._internal.errors import warn_once
 from loopstop._internal.gate import Gate
 from loopstop._internal.guards.windows import Windows
 from loopstop._internal.journal import Journal
@@ -39,20 +40,27 @@ class Runtime:
         self.runs: Runs = parent.runs if parent else Runs()
         self._put_off: deque[Callable[[], None]] = deque()
         process = f"{socket.gethostname()}:{os.getpid()}:{new_id()[:4]}"
-        resource = Resource.create(
-            {
-                "service.name": settings.service,
-                "service.instance.id": process,
-                stamps.MODE: "observe" if settings.observes() else "enforce",
-            }
-        )
+        about = {
+            "service.name": settings.service,
+            "service.instance.id": process,
+            stamps.MODE: "observe" if settings.observes() else "enforce",
+        }
+        try:
+            resource = Resource.create(about)
+        except RuntimeError:
+            # It uses a thread pool, and there are none once the main thread has ended.
+            resource = Resource(about)
         self.link: Link | None = None
         sinks: list[Callable[[Outgoing], None]] = []
         if settings.record:
             sinks.append(partial(recording.append, settings.record))
         if settings.url:
-            self.link = Link(settings, process, self.conversations.holds, parent.link if parent else None)
-            sinks.append(self.link.send)
+            try:
+                self.link = Link(settings, process, self.conversations.holds, parent.link if parent else None)
+                sinks.append(self.link.send)
+            except RuntimeError as error:
+                # Early Python 3.12 starts no thread once the main one has ended.
+                warn_once("server", f"Loopstop cannot use its server: {error}.")
         signing.use_key(settings.privacy.key)
         export = Export(settings.privacy, sinks)
         self.journal = Journal(self.lock, resource, export.send, enforce=not settings.observe)

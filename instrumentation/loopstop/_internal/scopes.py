@@ -40,16 +40,14 @@ def open_block(
         outer.session_id, encodable(user) or outer.user, path, outer.run, None, block, outer.depth + 1
     )
 
-    def ended(span: ReadableSpan) -> None:
-        with runtime.lock:
-            conversation = (
-                scope.conversations[-1] if scope.conversations else runtime.conversations.begin(scope)
-            )
-            runtime.journal.add(conversation, conversation.run, span)
+    def write(span: ReadableSpan) -> None:
+        conversation = scope.conversations[-1] if scope.conversations else runtime.conversations.begin(scope)
+        runtime.journal.add(conversation, conversation.run, span)
 
     span = tracing.tracer().start_span(
         f"invoke_agent {agent}",
-        tracing.span_context(outer.parent, ended),
+        # A block in an abandoned generator is ended by the garbage collector.
+        tracing.span_context(outer.parent, lambda ended: runtime.when_free(lambda: write(ended))),
         attributes={"gen_ai.operation.name": "invoke_agent"},
     )
     scope.parent = span.get_span_context()

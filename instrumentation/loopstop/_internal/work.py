@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from opentelemetry.trace import SpanContext
 
-from loopstop._internal.belonging import Loan, current_scope, latest_conversation
+from loopstop._internal.belonging import Loan, current_scope, is_left_elsewhere, latest_conversation
 from loopstop._internal.errors import AgentKilled
 from loopstop._internal.laps import Course
 from loopstop_detection.findings import Finding
@@ -209,9 +209,14 @@ class Conversation:
 def within(scope: Scope | None) -> Iterator[None]:
     outer, latest = current_scope.get(), latest_conversation.get()
     current_scope.set(scope)
+    is_here = True
     try:
         yield
+    except GeneratorExit as error:
+        is_here = not is_left_elsewhere(scope, error)
+        raise
     finally:
-        # Not `reset`, which raises where a framework leaves the block in another context.
-        current_scope.set(outer)
-        latest_conversation.set(latest)
+        if is_here:
+            # Not `reset`, which raises where a framework leaves the block in another context.
+            current_scope.set(outer)
+            latest_conversation.set(latest)

@@ -21,6 +21,7 @@ from loopstop_detection.text import encodable, parse_json, printable
 _USER = "loopstop.user.id"
 _KILL = "loopstop.kill"
 _SIGNATURE = "loopstop.signature"
+_LOCK_PATIENCE_SECONDS = 1.0
 _TRACE_CONTEXT = TraceContextTextMapPropagator()
 
 
@@ -33,7 +34,11 @@ def asked_for(runtime: Runtime) -> dict[str, str]:
 
 def unasked(runtime: Runtime) -> dict[str, str]:
     """The headers for any request or child. Making them starts nothing, and guesses at nothing."""
-    with runtime.lock:
+    # This may be a log handler's request, and the lock's holder may be waiting for that handler.
+    if not runtime.lock.acquire(timeout=_LOCK_PATIENCE_SECONDS):
+        scope = current_scope.get()
+        return _headers(runtime, scope, None) if scope else {}
+    try:
         conversation = runtime.conversations.here(begin=False)
         if scope := current_scope.get():
             return _write(runtime, _scope_of(conversation) if conversation else scope, conversation)
@@ -41,6 +46,8 @@ def unasked(runtime: Runtime) -> dict[str, str]:
         is_one_job = Belonging.here().in_request
         if conversation and (conversation.is_running_tools() or (is_one_job and not conversation.refusals)):
             return _write(runtime, _scope_of(conversation), conversation)
+    finally:
+        runtime.lock.release()
     return {}
 
 
@@ -88,6 +95,10 @@ def _scope_of(conversation: Conversation) -> Scope:
 def _write(runtime: Runtime, scope: Scope, conversation: Conversation | None) -> dict[str, str]:
     # With no server, this is the only way that the receiver can hear of the kill.
     kill = (conversation or runtime.conversations.begin(scope)).session.kill_on(scope.run)
+    return _headers(runtime, scope, kill)
+
+
+def _headers(runtime: Runtime, scope: Scope, kill: Finding | None) -> dict[str, str]:
     values = {
         baggage.SESSION: scope.session_id,
         stamps.RUN: scope.run,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 from wrapt import wrap_function_wrapper
@@ -54,7 +54,7 @@ def _lend(belonging: Belonging, thread: threading.Thread) -> None:
     run, attributes = thread.run, vars(thread)
     was_own = "run" in attributes
 
-    def run_lent() -> None:
+    def run_lent(_: threading.Thread) -> None:
         del attributes["run"]
         if was_own:
             attributes["run"] = run
@@ -62,7 +62,8 @@ def _lend(belonging: Belonging, thread: threading.Thread) -> None:
         with suppress(Unwind):
             run()
 
-    attributes["run"] = run_lent
+    # Sentry, for one, takes the function out of the method and passes it the thread.
+    attributes["run"] = MethodType(run_lent, thread)
 
 
 def _submit(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
