@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# Tests start hundreds of Pythons, which would each compile every module anew.
+unexport PYTHONDONTWRITEBYTECODE
 UV := $(BIN)/uv --quiet
 
 FRAMEWORKS := common crewai strands
@@ -31,7 +33,7 @@ demo: $(INSTALLED) ## Watch a small fleet finish or be stopped (ARGS=--once exit
 	@$(BIN)/loopstop demo $(ARGS)
 
 test: $(INSTALLED) ## Run the tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 3 $(ARGS)
 
 test-install: $(INSTALLED) ## Install from a wheel and from git, outside the checkout, and run each
 	$(BIN)/python -m pytest -m install $(ARGS)

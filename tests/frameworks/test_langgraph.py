@@ -156,17 +156,37 @@ def test_input_that_cannot_be_read_does_no_harm():
     assert graph.invoke({"notes": [endless, object(), "\ud800"]})["notes"][-1] == 3
 
 
+def counting(notes):
+    return f"Find the needle. This is attempt {len(notes)}."
+
+
+def growing(notes):
+    return "\n".join(["Find the needle. Notes:", *notes])
+
+
 class TestCycles:
+    @pytest.mark.parametrize("rows", [["Great", "Thanks", "Love it"], ["Great"]], ids=["duplicates", "votes"])
+    def test_a_question_that_only_comes_up_again_is_spared(self, rows, recorded):
+        model = Local(script=lambda _: "positive")
+        cycle(lambda notes: model.invoke(f"Is it positive? {rows[len(notes) % len(rows)]}").text)
+        assert [(one.verdict, one.llm_calls) for one in recorded()] == [("ok", LAPS)]
+
+    def test_a_writer_and_a_critic_who_never_agree_are_stopped(self):
+        writer, critic = Local(script=lambda _: "Roses are red."), Local(script=lambda _: "Make it shorter.")
+        with pytest.raises(loopstop.AgentKilled, match="same reply"):
+            cycle(
+                lambda notes: writer.invoke(f"Write a poem. {''.join(notes[-1:])}").text,
+                lambda notes: critic.invoke(f"Judge this: {notes[-1]}").text,
+            )
+
     @pytest.mark.parametrize(
-        ("prompt", "laps"),
+        ("prompt", "laps", "repeated"),
         [
-            (lambda _: "Find the needle.", 5),
-            (lambda notes: f"Find the needle. This is attempt {len(notes)}.", 5),
-            (lambda notes: "\n".join(["Find the needle. Notes:", *notes]), 6),
+            (lambda _: "Find the needle.", 5, "tool"),
+            *((counting, 5, repeated) for repeated in ("tool", "reply")),
+            *((growing, 6, repeated) for repeated in ("tool", "reply")),
         ],
-        ids=["same", "counting", "growing"],
     )
-    @pytest.mark.parametrize("repeated", ["tool", "reply"])
     def test_a_cycle_that_builds_its_prompt_afresh_is_stopped(
         self, prompt, laps, repeated, scripted, recorded
     ):

@@ -8,6 +8,7 @@ from loopstop._internal.askers import Askers
 from loopstop._internal.belonging import current_scope, latest_conversation, leave_lapsed_loan, use_loan
 from loopstop._internal.exchange import Request
 from loopstop._internal.laps import visit_in
+from loopstop._internal.plain_tools import asker_here
 from loopstop._internal.work import Conversation, LocalSession, Scope, new_id
 from loopstop_detection.continuations import Continuations
 from loopstop_detection.messages import History, Links, Message, Turn
@@ -43,6 +44,25 @@ class Conversations:
         conversation.run = (scope.run if scope else "") or new_id()
         return conversation
 
+    def asker(self) -> Conversation | None:
+        return self._own(asker_here())
+
+    def _own(self, found: Conversation | None) -> Conversation | None:
+        """After a second `init()`, the context still holds conversations of the runtime before."""
+        return found if found and self._sessions.get(found.session.id) is found.session else None
+
+    def _begin_under(self, asker: Conversation | None, scope: Scope | None) -> Conversation:
+        if asker is None:
+            return self.begin(scope)
+        return Conversation(
+            asker.session,
+            scope,
+            asker.agent_path,
+            run=asker.run,
+            above=asker,
+            levels_down=asker.levels_down + 1,
+        )
+
     def restart_streams(self) -> None:
         """After a fork, parent and child must not number their spans alike."""
         for session in list(self._sessions.values()):
@@ -64,11 +84,11 @@ class Conversations:
         """The conversation that a request would go on with. It is left for that request to claim."""
         return self._open_ends.peek(_within(current_scope.get(), _links(turn, request)))
 
-    def for_request(self, turn: Turn, request: Request) -> Conversation:
+    def for_request(self, turn: Turn, request: Request, known: Conversation | None = None) -> Conversation:
         """The conversation that this request goes on with, or a new one."""
         scope = current_scope.get()
         visit = visit_in(scope)
-        conversation = self._open_ends.claim(_within(scope, _links(turn, request)))
+        conversation = self._open_ends.claim(_within(scope, _links(turn, request))) or self._own(known)
         if conversation is None and leave_lapsed_loan():
             return self.for_request(turn, request)
         if conversation is None and scope and scope.one_conversation and scope.conversations:
@@ -77,9 +97,9 @@ class Conversations:
             if turn.last_reply or not main.requests or turn.system == main.system:
                 conversation, main.system = main, turn.system
         if conversation is None:
-            conversation = self.begin(scope)
+            conversation = self._begin_under(self.asker(), scope)
             conversation.loan = use_loan()
-            if turn.answers and not (scope and scope.run):
+            if turn.answers and not (scope and scope.run) and not conversation.above:
                 conversation.run = conversation.session.run or conversation.run
             if visit:
                 visit.begin(conversation, request.messages)
@@ -123,10 +143,9 @@ class Conversations:
         leave_lapsed_loan()
         scope, latest = current_scope.get(), latest_conversation.get()
         candidates = [*(scope.conversations if scope else ()), *([latest] if latest else [])]
-        # After a second `init()`, the context still holds conversations of the runtime before.
-        candidates = [
-            c for c in candidates if c.scope is scope and self._sessions.get(c.session.id) is c.session
-        ]
+        if scope is None and latest and latest.above and not latest.is_running_tools():
+            candidates = [self.asker() or latest.above]
+        candidates = [c for c in candidates if c.scope is scope and self._own(c)]
         if asking := [c for c in candidates if (c.awaited[tool] > 0 if tool else +c.awaited)]:
             return asking[-1]
         if scope is None:

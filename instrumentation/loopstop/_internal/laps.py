@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import TYPE_CHECKING
 
 from loopstop._internal.belonging import current_scope
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from loopstop._internal.work import Conversation, Scope
 
 _REMEMBERED = 1024
+_QUOTABLE = 8
+_KEPT_CHARACTERS = 16_384
 # Not "step 3" or "round 3", which may name a piece of work.
 _COUNTER = re.compile(r"\b(?:attempts?|try|tries|retry|retries|iteration|lap)\W{0,4}\d{1,6}\b", re.IGNORECASE)
 
@@ -37,6 +39,7 @@ class Course:
 
     places: Recent[int, "Conversation"] = field(default_factory=lambda: Recent(_REMEMBERED))
     questions: Recent[int, None] = field(default_factory=lambda: Recent(_REMEMBERED))
+    openings: Recent[int, str] = field(default_factory=lambda: Recent(_REMEMBERED))
     # A hand-off names a node, and the agent that works there may have another name.
     agents: Recent[str, str] = field(default_factory=lambda: Recent(_REMEMBERED))
 
@@ -59,11 +62,19 @@ class Visit:
         place, self.latest = self.next_place(), conversation
         before, self.course.places[place] = self.course.places.get(place), conversation
         conversation.news_elsewhere = conversation.session.news
+        words = "\n".join(message.text for message in messages)
+        first = self.course.openings[place] = self.course.openings.get(place, words[-_KEPT_CHARACTERS:])
         if messages and (question := _question(messages)) not in self.course.questions:
             self.course.questions[question] = None
             conversation.note_news(1)
         elif before and before.session is conversation.session and not _was_overtaken(before):
-            conversation.id, conversation.asks_again = before.id, bool(messages)
+            conversation.id, conversation.asks_again = before.id, self._follows_up(words, first, before)
+
+    def _follows_up(self, words: str, first: str, before: "Conversation") -> bool:
+        """A question that only comes up again is a sample, or a row that is in a batch twice."""
+        lately = (before, *islice(reversed(self.course.places.values()), _QUOTABLE))
+        replies = [one.said for one in lately if one.said and one.said not in first]
+        return any(reply in words[-_KEPT_CHARACTERS:] for reply in replies) or bool(_COUNTER.search(words))
 
     def go_on(self, conversation: "Conversation", with_results: bool) -> None:
         """A router gives the same reply on every lap, and that is no loop while its workers get on."""

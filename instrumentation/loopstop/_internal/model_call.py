@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from opentelemetry import trace
 
-from loopstop._internal import tracing
+from loopstop._internal import scratchpad, tracing
+from loopstop._internal.belonging import current_scope, latest_conversation
 from loopstop._internal.belonging import traced_within as traced_within
 from loopstop._internal.carriers import lenders
 from loopstop._internal.content import tool_attributes
@@ -14,7 +15,9 @@ from loopstop._internal.cut_off import cancelled_by_a_kill
 from loopstop._internal.errors import kill_within, shielded
 from loopstop._internal.exchange import Answer, Request, model_attributes
 from loopstop._internal.laps import visit_in
+from loopstop._internal.plain_tools import functions_at_work
 from loopstop._internal.runtime import Runtime
+from loopstop._internal.work import Conversation
 from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn
 
 
@@ -38,8 +41,10 @@ class ModelCall:
         with runtime.lock:
             runtime.catch_up()
             request.messages = conversations.with_kept_reply(request.follows, request.messages)
+            pad, grown = self._unroll()
             self._turn = Turn.of(request.messages)
-            self.conversation = conversation = conversations.for_request(self._turn, request)
+            self.conversation = conversation = conversations.for_request(self._turn, request, grown)
+            conversation.scratchpad, conversation.functions = pad, functions_at_work()
             idle_ns = self._start_ns - conversation.session.active_ns
             answers, prompt = self._news()
             self._mark_observation()
@@ -96,6 +101,18 @@ class ModelCall:
             with shielded("noting a failed request"):
                 self.runtime.when_free(note)
 
+    def _unroll(self) -> tuple[scratchpad.Scratchpad | None, Conversation | None]:
+        """This request as a scratchpad, and the conversation whose own has grown into it."""
+        latest, scope = latest_conversation.get(), current_scope.get()
+        if scope and scope.block and scope.block.owner is not None and not scope.tool:
+            return None, None  # The framework's adapter knows its turns.
+        before = latest.scratchpad if latest and latest.scope is scope else None
+        pad = scratchpad.read(self.request.messages, before, latest.said if latest else "")
+        if pad is None or not pad.replies:
+            return pad, None
+        self.request.messages = scratchpad.unrolled(self.request.messages, pad)
+        return pad, latest
+
     def _news(self) -> tuple[list[tuple[ToolCall, ToolResult]], str | None]:
         """The tool results and the prompt that this request brings. A retry brings no results."""
         conversation, turn = self.conversation, self._turn
@@ -140,7 +157,7 @@ class ModelCall:
                 reply.calls = scope.calls_in_text(reply.text)
         self._write_span(answer)
         if answer.reply and conversation.requests == self._number:
-            conversation.asked = answer.reply.calls
+            conversation.asked, conversation.said = answer.reply.calls, answer.reply.text.strip()
             conversation.awaited.update(call.name for call in answer.reply.calls)
             conversations.askers.note(conversation)
         if self._ticket is None or conversations.withdraw(self._ticket):

@@ -3,6 +3,7 @@
 import math
 import sys
 
+from loopstop._internal.plain_tools import asker_here
 from loopstop._internal.work import Conversation, LocalSession, new_id
 from loopstop_detection.text import digest
 
@@ -36,7 +37,7 @@ class Runs:
         if scope and scope.run:
             conversation.join_run(scope.run)
             return
-        if not prompt:
+        if not prompt or (conversation.above and conversation.above is asker_here()):
             return
         if self._has_paused(session, idle_ns):
             idle_ns = max(idle_ns, math.ceil(session.prompts.pause_ns))

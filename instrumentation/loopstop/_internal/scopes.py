@@ -65,6 +65,10 @@ def open_block(
 def _around(runtime: Runtime, brings_prompt: bool) -> Scope | None:
     """The scope that a nested block stands in, with the run that is going on there."""
     scope = current_scope.get()
+    with runtime.lock:
+        asker = None if scope else runtime.conversations.asker()
+    if asker:
+        return Scope(asker.session.id, "", asker.agent_path, asker.run, asker.reply_span, depth=asker.depth)
     if scope is None or scope.run or not scope.conversations:
         return scope
     with runtime.lock:

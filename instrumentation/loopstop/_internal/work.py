@@ -12,6 +12,7 @@ from opentelemetry.trace import SpanContext
 from loopstop._internal.belonging import Loan, current_scope, is_left_elsewhere, latest_conversation
 from loopstop._internal.errors import AgentKilled
 from loopstop._internal.laps import Course
+from loopstop._internal.scratchpad import Scratchpad
 from loopstop_detection.findings import Finding
 from loopstop_detection.gains import Gains
 from loopstop_detection.lookout import Danger, Lookout
@@ -168,6 +169,13 @@ class Conversation:
     danger: Danger | None = None
     # The node of a graph that it was last handed to.
     holder: str = ""
+    # The conversation whose plain tool began this one, and the functions at work at its last request.
+    above: "Conversation | None" = None
+    levels_down: int = 0
+    functions: Counter[str] = field(default_factory=Counter)
+    # The words of its last reply, and its last request if that was all in one message.
+    said: str = ""
+    scratchpad: Scratchpad | None = None
 
     @property
     def user(self) -> str:
@@ -175,7 +183,7 @@ class Conversation:
 
     @property
     def depth(self) -> int:
-        return self.scope.depth if self.scope else 0
+        return (self.scope.depth if self.scope else 0) + self.levels_down
 
     def subject(self, service: str) -> Subject:
         return Subject(self.session.id, self.run, self.agent_path, service, self.user)

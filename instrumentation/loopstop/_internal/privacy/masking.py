@@ -54,7 +54,7 @@ class Masker:
     def _json(self, document: str, spared: set[str], nesting: int) -> str:
         """Scalar by scalar. Parsing and writing it again would round numbers and miss a repeated key."""
         pieces = _SCALAR.split(document)
-        name, in_list = "", False
+        name, in_list, key, named = "", False, "", ""
         for index in range(1, len(pieces), 2):
             before, scalar, after = pieces[index - 1 : index + 2]
             if name:
@@ -67,7 +67,14 @@ class Masker:
                 pieces[index] = self._scalar(scalar, nesting)
             if after.lstrip().startswith(":"):
                 key = scalar[1:-1]
-                name, in_list = key if key not in _GRAMMAR and recognition.is_secret_name(key) else "", False
+                # As in {"name": "API_KEY", "value": "..."}.
+                label = named if key == "value" and "}" not in before else key
+                name, in_list = (
+                    label if label not in _GRAMMAR and recognition.is_secret_name(label) else "",
+                    False,
+                )
+            else:
+                named = scalar[1:-1] if key in ("name", "key") else ""
         return "".join(pieces)
 
     def _scalar(self, scalar: str, nesting: int) -> str:

@@ -56,21 +56,25 @@ _SETTINGS = tuple(
         r"bearer +((?=[a-z._~+/-]{0,24}\d|[\w.~+/-]{24})[\w.~+/-]{8,}+=*)",
         r"cookie: *([\w.-]{1,64}+=[^\r\n\"'\\]{8,}+)",
         r"curl (?:[^\s]{1,200}+ ){0,8}?(?:-u|--user) ?[\"']?[^\s:\"']{1,128}+:([^\s\"'\\]++)",
+        r"mysql(?:dump|admin)? (?:[^\s]{1,200}+ ){0,8}?-p[\"']?([^\s\"'\\]++)",
+        r"<(?:password|passwd|secret|api[_-]?key)>([^<\n]{1,256}+)</",
+        # An environment in Kubernetes' YAML.
+        r"name: \w{0,64}?(?:password|secret|token|api_key)\s{1,40}+value: [\"']?([^\s\"'\\]++)",
         r"sig(?<=[?&-]sig)(?:nature)?=([\w%+/-]{20,}+)",
     )
 )
 
 _LABELS = (
-    r"pass(?:words?|wd|phrase)|pwd|secrets?|token|credentials?|authorization"
+    r"pass(?:words?|wd|phrase|(?<=_pass))|pwd|secrets?|token|credentials?|authorization"
     r"|(?:api|secret|access|private|account|signing|encryption|subscription)[ _-]?keys?"
 )
 _NAME = re.compile(rf"(?:{_LABELS}|^(?:set-)?cookie)$")
 _LABEL = re.compile(
-    rf"({_LABELS})(?:\\{{0,7}}[\"']\]?)?"
-    r"( {0,8}(?:: str ?=|=>|:=|=(?!=)|:(?!:))[ \t]{0,8}| is:? | )(?:(?:bearer|basic|token) )?"
+    rf"({_LABELS})(?:\\{{0,7}}[\"']\]?|\*\*)?"
+    r"( {0,8}(?:: str ?=|=>|:=|=(?!=)|:(?:\*\*(?= )|(?!:)))[ \t]{0,8}| is:? | )(?:(?:bearer|basic|token) )?"
 )
 # Parsers, paging and permissions use these words too, so the value has to look random.
-_VAGUE = ("token", "credential", "credentials", "authorization", "pwd")
+_VAGUE = ("token", "credential", "credentials", "authorization", "pwd", "pass")
 _PAGING = re.compile(r"(?:page|next|continuation|cursor|sync)[_-]?$")
 _SCHEME = re.compile(r"^(?:bearer|basic|token|api-?key) +", re.IGNORECASE)
 _FLAG = re.compile(r"--[\w-]*$")
