@@ -13,7 +13,7 @@ TESTS_crewai := $(wildcard tests/frameworks/test_crewai*.py)
 TESTS_strands := $(wildcard tests/frameworks/test_strands*.py)
 TESTS_common := $(filter-out $(TESTS_crewai) $(TESTS_strands),$(wildcard tests/frameworks/test_*.py))
 TESTS_lowest := tests/frameworks/test_openai_client.py tests/frameworks/test_anthropic_client.py \
-	-k 'not tool_runner and not second_session'
+	-k 'not tool_runner and not example and not second_session'
 
 .PHONY: help install demo bench test test-install test-frameworks test-lowest lint format pins
 
