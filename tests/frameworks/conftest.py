@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.util import find_spec
@@ -29,3 +30,10 @@ if find_spec("crewai"):
 @pytest.fixture(autouse=True)
 def _started_afresh(recorded):
     pass
+
+
+@pytest.fixture
+def caplog(caplog):
+    """A client that an earlier test left open logs an error if it is collected on this test's event loop."""
+    gc.collect()
+    return caplog
