@@ -1,6 +1,5 @@
-"""Who may use the server: whoever has its token, or, with no token, programs on this machine."""
+"""Who may do what: the holders of tokens by their roles, or, with no tokens, programs on this machine."""
 
-import hmac
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -8,42 +7,64 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from loopstop._internal.addresses import is_loopback
+from loopstop_api.tokens import Holder, Role, Tokens
 
 WRONG_TOKEN = "this server needs its token: set LOOPSTOP_TOKEN, or send 'Authorization: Bearer <token>'"
+ONLY_ALLOWS: dict[Role, str] = {
+    "agent": "an agent's token can only send spans and hear orders",
+    "viewer": "a viewer's token can only read",
+}
+
+# A route that is not named here is closed to agents.
+_FOR_AGENTS = {
+    *(("POST", f"/v1/{signal}") for signal in ("traces", "logs", "metrics")),
+    ("GET", "/api/v1/check"),
+    ("GET", "/api/v1/push"),
+    ("POST", "/api/v1/acknowledgements"),
+}
 
 
-def token_fits(token: str, authorization: str) -> bool:
-    scheme, _, given = authorization.partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), token.encode())
+def allows(role: Role, method: str, path: str) -> bool:
+    if role == "agent":
+        return (method, path) in _FOR_AGENTS
+    return role == "operator" or method == "GET"
 
 
 class Access:
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
+    """Leaves the caller in `request.state.holder`."""
+
+    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
         self._app = app
-        self._token = token
+        self._tokens = tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         guarded = scope["type"] == "http" and scope["path"] != "/healthz"
-        refusal = self._refusal(Headers(scope=scope)) if guarded else None
+        refusal = self._refusal(scope) if guarded else None
         await (refusal or self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> JSONResponse | None:
-        if self._token:
-            if token_fits(self._token, headers.get("authorization", "")):
-                return None
-            return JSONResponse({"detail": WRONG_TOKEN}, 401, {"WWW-Authenticate": "Bearer"})
-        # Any web page can make a browser call loopback, directly or through a name that it points there.
-        host = headers.get("host", "")
-        if _names_loopback(host) and headers.get("origin", f"http://{host}") == f"http://{host}":
-            return None
-        detail = (
-            "with no token, this server answers only at a loopback address, and not to other sites' pages"
+    def _refusal(self, scope: Scope) -> JSONResponse | None:
+        headers = Headers(scope=scope)
+        if not self._tokens and not _is_local(headers):
+            detail = (
+                "with no token, this server answers only at a loopback address, and not to other sites' pages"
+            )
+            return JSONResponse({"detail": detail}, 403)
+        holder = (
+            self._tokens.holder_of(headers.get("authorization", "")) if self._tokens else Holder("operator")
         )
-        return JSONResponse({"detail": detail}, 403)
+        if holder is None:
+            return JSONResponse({"detail": WRONG_TOKEN}, 401, {"WWW-Authenticate": "Bearer"})
+        if not allows(holder.role, scope["method"], scope["path"]):
+            return JSONResponse({"detail": ONLY_ALLOWS[holder.role]}, 403)
+        scope.setdefault("state", {})["holder"] = holder
+        return None
 
 
-def _names_loopback(host: str) -> bool:
+def _is_local(headers: Headers) -> bool:
+    """Any web page can make a browser call loopback, directly or through a name that it points there."""
+    host = headers.get("host", "")
     try:
-        return is_loopback(urlsplit(f"//{host}").hostname or "")
+        names_loopback = is_loopback(urlsplit(f"//{host}").hostname or "")
     except ValueError:
         return False
+    return names_loopback and headers.get("origin", f"http://{host}") == f"http://{host}"

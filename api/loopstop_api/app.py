@@ -8,11 +8,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
 from loopstop_api.access import Access
+from loopstop_api.tokens import Tokens
 from loopstop_detection.text import printable
 from loopstop_processor.errors import Unavailable
 
 
-def create_app(routers: Iterable[APIRouter], token: str | None) -> FastAPI:
+def create_app(routers: Iterable[APIRouter], tokens: Tokens) -> FastAPI:
     app = FastAPI(
         title="Loopstop",
         version=version("loopstop"),
@@ -22,7 +23,7 @@ def create_app(routers: Iterable[APIRouter], token: str | None) -> FastAPI:
         # Where OTEL_EXPORTER_OTLP_ENDPOINT names this server, it would trace its own tracing without end.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.add_middleware(Access, token=token)
+    app.add_middleware(Access, tokens=tokens)
     for router in routers:
         app.include_router(router)
 

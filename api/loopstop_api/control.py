@@ -5,14 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Annotated, TypeVar
 
-from fastapi import APIRouter, HTTPException, Query
+from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from loopstop_api.push import Push
-from loopstop_detection.orders import Acknowledgement, Match, Order, Subject
+from loopstop_detection.orders import Acknowledgement, Effect, Match, Order, Subject
 from loopstop_detection.text import printable
-from loopstop_processor.order_book import OrderBook, OrderRecord
+from loopstop_processor.order_book import AuditEntry, OrderBook, OrderRecord
 from loopstop_processor.pipeline import Pipeline
 
 T = TypeVar("T")
@@ -21,12 +21,12 @@ Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, ma
 _TEN_YEARS = 10 * 365 * 86_400
 
 
-class Kill(BaseModel):
+class NewOrder(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     match: Match
     reason: Words
-    author: Words = "api"
+    author: Words = Field("api", description="Used only where the token has no name of its own.")
     expires_in_seconds: float | None = Field(None, gt=0, le=_TEN_YEARS)
 
 
@@ -54,26 +54,47 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
     async def on_disk(work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
-    @router.post("/kills")
-    async def kill(body: Kill) -> Order:
-        """Stop whatever matches, until the order is released or expires."""
-        match = body.match
-        if match.session:
-            match = match.model_copy(update={"session": pipeline.locate(match.session)[0]})
-        return await on_disk(lambda: orders.issue(match, body.reason, body.author, body.expires_in_seconds))
+    def add_orders(path: str, effect: Effect, purpose: str) -> None:
+        @router.post(path, description=f"{purpose}, until the order is released or expires.")
+        async def give(body: NewOrder, request: Request) -> Order:
+            match, author = body.match, request.state.holder.name or body.author
+            if match.session:
+                match = match.model_copy(update={"session": pipeline.locate(match.session)[0]})
+            return await on_disk(
+                lambda: orders.issue(match, body.reason, author, body.expires_in_seconds, effect=effect)
+            )
 
-    @router.get("/kills")
-    async def standing_orders() -> list[OrderRecord]:
-        return await on_disk(lambda: orders.records(order.id for order in orders.standing()))
+        @router.get(path)
+        async def standing() -> list[OrderRecord]:
+            return await on_disk(
+                lambda: orders.records(o.id for o in orders.standing() if o.effect == effect)
+            )
 
-    @router.get("/kills/{order_id}")
-    async def one_order(order_id: str) -> OrderRecord:
-        """An order, standing or not, with who has received it and who has stopped."""
-        return _found(order_id, next(iter(await on_disk(lambda: orders.records([order_id]))), None))
+        @router.get(f"{path}/{{order_id}}")
+        async def one(order_id: str) -> OrderRecord:
+            """An order, standing or not, with who has received it and who has stopped."""
+            for record in await on_disk(lambda: orders.records([order_id])):
+                if record.effect == effect:
+                    return record
+            raise HTTPException(404, f"there is no order '{printable(order_id, 80)}' under {path}")
 
-    @router.delete("/kills/{order_id}")
-    async def release(order_id: str, author: Words = "api") -> OrderRecord:
-        return _found(order_id, await on_disk(lambda: orders.release(order_id, author)))
+        @router.delete(f"{path}/{{order_id}}")
+        async def release(
+            order_id: str, request: Request, author: Words = "api", reason: Words | None = None
+        ) -> OrderRecord:
+            record, name = await one(order_id), request.state.holder.name or author
+            return await on_disk(lambda: orders.release(order_id, name, reason or "")) or record
+
+    add_orders("/kills", "kill", "Stop whatever matches")
+    add_orders("/exemptions", "exempt", "Let no detector or budget stop whatever matches")
+
+    @router.get("/audit")
+    async def audit(
+        limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
+        before: Annotated[int | None, Query(ge=1, lt=2**63, description="An entry's number.")] = None,
+    ) -> list[AuditEntry]:
+        """Every order and release, the newest first."""
+        return await on_disk(lambda: orders.audit(limit, before))
 
     @router.get("/check")
     async def check(asked: Annotated[Question, Query()]) -> Permission:
@@ -96,9 +117,3 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
         await on_disk(lambda: orders.acknowledge(body))
 
     return router
-
-
-def _found(order_id: str, record: OrderRecord | None) -> OrderRecord:
-    if record is None:
-        raise HTTPException(404, f"there is no order '{printable(order_id, 80)}'")
-    return record

@@ -8,8 +8,9 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from loopstop_api.access import WRONG_TOKEN, token_fits
+from loopstop_api.access import ONLY_ALLOWS, WRONG_TOKEN, allows
 from loopstop_api.otlp_answers import DECLINED, DeclinedSignal, traces_answer
+from loopstop_api.tokens import Tokens
 from loopstop_processor.errors import BadTrace, Unavailable
 from loopstop_processor.otlp.batch import from_protobuf
 from loopstop_processor.pipeline import MAX_BODY_BYTES, Pipeline
@@ -17,12 +18,12 @@ from loopstop_processor.pipeline import MAX_BODY_BYTES, Pipeline
 _TRACE_SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
 
 
-def create_server(pipeline: Pipeline, token: str | None) -> grpc.aio.Server:
+def create_server(pipeline: Pipeline, tokens: Tokens) -> grpc.aio.Server:
     async def traces(body: bytes) -> Message:
         return traces_answer(await asyncio.wrap_future(pipeline.submit(body, from_protobuf)))
 
-    services = [_service(_TRACE_SERVICE, traces, token)] + [
-        _service(signal.grpc_service, partial(_decline, signal), token) for signal in DECLINED
+    services = [_service(_TRACE_SERVICE, traces, tokens)] + [
+        _service(signal.grpc_service, partial(_decline, signal), tokens) for signal in DECLINED
     ]
     # By default gRPC shares a port with whoever holds it, and spans would be split between two servers.
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
@@ -36,11 +37,14 @@ async def _decline(signal: DeclinedSignal, body: bytes) -> Message:
         raise BadTrace(f"it is not an OTLP {signal.name} request") from None
 
 
-def _service(name: str, handle: Callable[[bytes], Awaitable[Message]], token: str | None) -> Any:
+def _service(name: str, handle: Callable[[bytes], Awaitable[Message]], tokens: Tokens) -> Any:
     async def export(body: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
         metadata: dict[str, Any] = dict(list(context.invocation_metadata() or ()))
-        if token and not token_fits(token, metadata.get("authorization", "")):
+        holder = tokens.holder_of(metadata.get("authorization", ""))
+        if tokens and holder is None:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
+        if holder and not allows(holder.role, "POST", "/v1/traces"):
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, ONLY_ALLOWS[holder.role])
         try:
             return (await handle(body)).SerializeToString()
         except BadTrace as error:

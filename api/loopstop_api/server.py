@@ -16,6 +16,7 @@ from loopstop._internal.addresses import is_loopback
 from loopstop_api import control, otlp_grpc, otlp_http, queries
 from loopstop_api.app import create_app
 from loopstop_api.push import Push
+from loopstop_api.tokens import Tokens
 from loopstop_detection.policy import Policy
 from loopstop_processor import data_folder
 from loopstop_processor.errors import CannotStart
@@ -36,7 +37,7 @@ class ServerSettings:
     data: Path
     clickhouse: str | None
     policy: Policy
-    token: str | None
+    tokens: Tokens
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Listening:
 
 def serve(settings: ServerSettings, on_ready: Callable[[Listening], None]) -> None:
     """Serve until SIGINT or SIGTERM, then finish what was accepted. Raises CannotStart."""
-    if not settings.token and not is_loopback(settings.host):
+    if not settings.tokens and not is_loopback(settings.host):
         raise CannotStart(
             f"on {settings.host}, other machines could read traces and stop agents: "
             "set LOOPSTOP_TOKEN to a secret, or listen on 127.0.0.1"
@@ -77,7 +78,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         control_threads = stack.enter_context(ThreadPoolExecutor(4, "loopstop-control"))
         push = Push(orders)
 
-        grpc_server = otlp_grpc.create_server(pipeline, settings.token)
+        grpc_server = otlp_grpc.create_server(pipeline, settings.tokens)
         address = _bracketed(listener.getsockname()[0])
         try:
             grpc_port = grpc_server.add_insecure_port(f"{address}:{settings.grpc_port}")
@@ -92,7 +93,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             queries.routes(reader, orders, pipeline, settings.policy),
         )
         config = uvicorn.Config(
-            create_app(routers, settings.token),
+            create_app(routers, settings.tokens),
             lifespan="off",
             log_config=None,
             access_log=False,

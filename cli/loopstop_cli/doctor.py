@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from loopstop._internal import adapters, coverage, lifecycle
-from loopstop_cli.control import Url
+from loopstop_cli.remote import Url
 from loopstop_cli.terminal import plural, show_table
 from loopstop_detection.text import printable
 
@@ -147,8 +148,9 @@ def _check_server(settings: "Settings") -> Iterator[_Gap]:
         yield _Gap(f"The server is switched off. {alone}", "unset LOOPSTOP_URL", settings.fail_closed)
         return
     try:
-        standing = Client(settings.url, settings.token).request("GET", "/api/v1/kills", seconds=5).json()
-        if not isinstance(standing, list):
+        client = Client(settings.url, settings.token)
+        answer = client.request("GET", "/api/v1/check", seconds=5).json()
+        if not isinstance(answer, dict) or "allow" not in answer:
             raise ValueError
     except (ServerError, ValueError) as error:
         status = getattr(error, "status", 200)
@@ -164,6 +166,9 @@ def _check_server(settings: "Settings") -> Iterator[_Gap]:
         )
         return
     print(f"Server: answers at {printable(settings.url)}")
+    standing = [] if answer["allow"] else [answer["order"]]
+    with suppress(ServerError):  # An agent's token cannot list them.
+        standing = client.request("GET", "/api/v1/kills", seconds=5).json()
     if standing:
         what = f"{plural(len(standing), 'order stands', 'orders stand')}, and may refuse your agent."
         yield _Gap(what, "loopstop orders, then loopstop release ID", is_fault=False)

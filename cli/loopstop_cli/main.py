@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from loopstop_cli import analyze, control, doctor, policy, run, serve
+from loopstop_cli import analyze, control, doctor, exemptions, policy, run, serve
 from loopstop_cli.demo.command import demo
 from loopstop_cli.terminal import Failure, complain
 
@@ -22,7 +22,15 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(doctor.doctor)
 app.command()(serve.serve)
 app.command()(analyze.analyze)
-for command in (control.sessions, control.kill, control.release, control.orders):
+for command in (
+    control.sessions,
+    control.kill,
+    control.release,
+    control.orders,
+    exemptions.observe,
+    exemptions.exempt,
+    control.audit,
+):
     app.command()(command)
 app.add_typer(policy.app, name="policy")
 

@@ -11,7 +11,7 @@ from loopstop_cli.terminal import SERVER_MODULES, Failure, PolicyOption, chosen_
 
 
 def serve(
-    host: Annotated[str, typer.Option(help="Any address but loopback needs LOOPSTOP_TOKEN.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP/HTTP and the API. 0 picks one.")] = 4318,
     grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP/gRPC. 0 picks one.")] = 4317,
     data: Annotated[
@@ -30,6 +30,7 @@ def serve(
         raise Failure(f"--port and --grpc-port cannot both be {port}")
 
     from loopstop_api import server
+    from loopstop_api.tokens import Tokens
     from loopstop_processor.data_folder import default_folder
     from loopstop_processor.errors import CannotStart
 
@@ -50,8 +51,10 @@ def serve(
             flush=True,
         )
 
-    token = os.environ.get("LOOPSTOP_TOKEN") or None
     try:
-        server.serve(server.ServerSettings(host, port, grpc_port, folder, clickhouse, rules, token), announce)
+        tokens = Tokens.from_environment(os.environ)
+        server.serve(
+            server.ServerSettings(host, port, grpc_port, folder, clickhouse, rules, tokens), announce
+        )
     except CannotStart as error:
         raise Failure(str(error)) from None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from loopstop_detection.findings import Finding
 from loopstop_detection.identity import SessionIndex
 from loopstop_detection.ordering import Gap, ReorderBuffer
+from loopstop_detection.orders import Subject
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.session import Session
@@ -23,8 +24,15 @@ _SPANS_PER_GENERATION = 500_000
 class Found:
     session: str
     finding: Finding
+    # The step that completed it.
+    step: Step
     # Whether the agent asked to be watched and not stopped.
     observing: bool
+
+    def subject(self) -> Subject:
+        step = self.step
+        path = step.stamp.agent_path if step.stamp else (step.agent,)
+        return Subject(self.session, "", path, step.service, step.user)
 
 
 @dataclass(slots=True)
@@ -85,12 +93,11 @@ class LiveSessions:
                 continue
             live.scheduled_for = None
             for item in live.buffer.take(now):
-                observing = isinstance(item, Step) and bool(item.stamp and item.stamp.observing)
                 findings = live.engine.observe(item)
                 if isinstance(item, Step):
                     findings += self._users.observe(session_id, item, live.engine)
-                for finding in findings:
-                    yield Found(session_id, finding, observing)
+                    observing = bool(item.stamp and item.stamp.observing)
+                    yield from (Found(session_id, finding, item, observing) for finding in findings)
             self._reschedule(session_id, live)
         while self._sessions and next(iter(self._sessions.values())).heard_at < now - IDLE_SECONDS:
             self._sessions.popitem(last=False)

@@ -9,10 +9,10 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, BaseModel, Field
 
 from loopstop_detection.findings import Finding
-from loopstop_detection.orders import Acknowledgement, Match, Order, StandingOrders, Subject
+from loopstop_detection.orders import Acknowledgement, Effect, Match, Order, StandingOrders, Subject
 from loopstop_processor.errors import CannotStart, Unavailable
 
 # Long enough to reach an agent that is in a slow call, or has to reconnect first.
@@ -48,6 +48,15 @@ class OrderRecord(Order):
     acknowledgements: list[Acknowledged] = Field(description="Only `stopped` confirms a stop.")
 
 
+class AuditEntry(BaseModel):
+    number: int
+    at: AwareDatetime
+    action: str = Field(description="`kill`, `exempt` or `release`.")
+    author: str
+    reason: str
+    order: Order
+
+
 class OrderBook:
     """Safe to share between threads. Reading the standing orders never waits for the disk."""
 
@@ -78,12 +87,23 @@ class OrderBook:
         with self._memory_lock:
             return self._standing.reaching(subject, _now())
 
+    def spares(self, subject: Subject) -> bool:
+        with self._memory_lock:
+            return self._standing.spares(subject, _now())
+
     def issue(
-        self, match: Match, reason: str, author: str, seconds: float | None, finding: Finding | None = None
+        self,
+        match: Match,
+        reason: str,
+        author: str,
+        seconds: float | None,
+        finding: Finding | None = None,
+        effect: Effect = "kill",
     ) -> Order:
         now = _now()
         order = Order(
             id=secrets.token_hex(8),
+            effect=effect,
             match=match,
             reason=reason,
             author=author,
@@ -97,7 +117,7 @@ class OrderBook:
             with self._db:
                 row = (order.id, match.session, order.model_dump_json())
                 self._db.execute("INSERT INTO orders VALUES (?, ?, ?, NULL)", row)
-                self._audit("order", order.id, author, reason)
+                self._audit(effect, order.id, author, reason)
             with self._memory_lock:
                 self._standing.add(order)
             self._tell("order", order)
@@ -110,7 +130,7 @@ class OrderBook:
             author = f"detector:{finding.detector}"
             self.issue(Match(session=session), finding.message, author, DETECTOR_ORDER_SECONDS, finding)
 
-    def release(self, order_id: str, author: str) -> OrderRecord | None:
+    def release(self, order_id: str, author: str, reason: str = "") -> OrderRecord | None:
         """Lift an order. Doing so again changes nothing. None if there is no such order."""
         with self._disk():
             with self._db:
@@ -119,7 +139,7 @@ class OrderBook:
                     (_now().isoformat(), order_id),
                 ).rowcount
                 if changed:
-                    self._audit("release", order_id, author, "")
+                    self._audit("release", order_id, author, reason)
             with self._memory_lock:
                 self._standing.remove(order_id)
             record = self._record(order_id)
@@ -148,6 +168,20 @@ class OrderBook:
         with self._disk():
             ids = {row[0] for name in session_names for row in self._db.execute(query, {"name": name})}
         return sorted(self.records(ids), key=lambda record: record.created_at)
+
+    def audit(self, limit: int, before: int | None) -> list[AuditEntry]:
+        """The newest first."""
+        query = (
+            "SELECT audit.rowid AS number, at, action, author, reason, body FROM audit "
+            "JOIN orders ON id = order_id WHERE :before IS NULL OR number < :before "
+            "ORDER BY number DESC LIMIT :limit"
+        )
+        with self._disk():
+            rows = self._db.execute(query, {"limit": limit, "before": before}).fetchall()
+        return [
+            AuditEntry.model_validate({**row, "order": Order.model_validate_json(row["body"])})
+            for row in rows
+        ]
 
     def close(self) -> None:
         with self._disk_lock:

@@ -116,7 +116,7 @@ class Pipeline:
             if step.finding and step.stamp and step.finding.id not in self._known_findings:
                 # The agent has stopped itself, but only an order reaches what it started elsewhere.
                 observing = self._policy.rules(step.service, step.agent).mode == "observe"
-                self._act_on(Found(session_id, step.finding, observing or step.stamp.observing), rows)
+                self._act_on(Found(session_id, step.finding, step, observing or step.stamp.observing), rows)
         for alias, session_id in self._live.take_aliases():
             rows.add_alias(alias, session_id)
         self._judge()
@@ -135,7 +135,7 @@ class Pipeline:
 
     def _act_on(self, found: Found, rows: Rows) -> None:
         finding = found.finding
-        if finding.stops and not found.observing:
+        if finding.stops and not found.observing and not self._orders.spares(found.subject()):
             try:
                 self._orders.enforce(found.session, finding)
             except Unavailable as error:

@@ -7,6 +7,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 Name = Annotated[str, StringConstraints(min_length=1)]
+# An agent passes over an order whose effect it does not know.
+Effect = Literal["kill", "exempt"]
 
 
 @dataclass(slots=True, frozen=True)
@@ -54,6 +56,7 @@ class Order(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     id: str
+    effect: Effect = Field("kill", description="An exemption lifts what detectors and budgets order.")
     match: Match
     reason: str
     author: str
@@ -107,6 +110,15 @@ class StandingOrders:
         return list(self._by_id.values())
 
     def reaching(self, subject: Subject, now: datetime) -> list[Order]:
+        """The kills that hold for this work."""
+        orders = self._all_reaching(subject, now)
+        spared = any(order.effect == "exempt" for order in orders)
+        return [order for order in orders if order.effect == "kill" and not (spared and order.finding)]
+
+    def spares(self, subject: Subject, now: datetime) -> bool:
+        return any(order.effect == "exempt" for order in self._all_reaching(subject, now))
+
+    def _all_reaching(self, subject: Subject, now: datetime) -> list[Order]:
         return [
             order
             for session in (None, subject.session)

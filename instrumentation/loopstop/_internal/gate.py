@@ -76,6 +76,10 @@ class Gate:
             raise Unwind(killed) from None
         raise killed from None
 
+    def spares(self, conversation: Conversation) -> bool:
+        """Whether an operator has exempted this work from what detectors and budgets find."""
+        return bool(self._link and self._link.feed.spares(conversation.subject(self._settings.service)))
+
     def refusal(self, conversation: Conversation | None) -> AgentKilled | None:
         """Like `check`, for a caller that raises the kill itself."""
         with self._lock:
@@ -123,7 +127,8 @@ class Gate:
         subject = (
             conversation.subject(service) if conversation else Subject(agent_path=(service,), service=service)
         )
-        if conversation and (finding := conversation.session.kill_on(conversation.run)):
+        finding = conversation.session.kill_on(conversation.run) if conversation else None
+        if conversation and finding and not self.spares(conversation):
             return kill_for(finding)(finding.message, session_id=subject.session, finding=finding)
         for order in self._link.feed.reaching(subject) if self._link else ():
             # Observing is about loops. A person's order holds whatever the mode.

@@ -35,6 +35,7 @@ class Journal:
         self._waiting: deque[tuple[Conversation, str, ReadableSpan]] = deque()
         self._writing = False
         self.on_kill: Callable[[], None] = lambda: None
+        self.spares: Callable[[Conversation], bool] = lambda _: False
 
     def add(self, conversation: Conversation, run: str, span: ReadableSpan) -> None:
         with self._lock:
@@ -117,7 +118,7 @@ class Journal:
 
     def _found(self, conversation: Conversation, finding: Finding) -> None:
         session = conversation.session
-        stops = self._enforce and finding.stops
+        stops = self._enforce and finding.stops and not self.spares(conversation)
         if stops:
             session.latch(finding)
             self.on_kill()

@@ -54,6 +54,10 @@ class OrderFeed:
         with self._lock:
             return self._orders.reaching(subject, self._now())
 
+    def spares(self, subject: Subject) -> bool:
+        with self._lock:
+            return self._orders.spares(subject, self._now())
+
     def _now(self) -> datetime:
         return datetime.fromtimestamp(time.time() + self._server_ahead_seconds, UTC)
 

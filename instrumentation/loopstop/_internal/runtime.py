@@ -65,7 +65,7 @@ class Runtime:
         export = Export(settings.privacy, sinks)
         self.journal = Journal(self.lock, resource, export.send, enforce=not settings.observe)
         self.gate = Gate(settings, self.lock, self.journal, self.link, owns_process)
-        self.journal.on_kill = self.gate.reconsider
+        self.journal.on_kill, self.journal.spares = self.gate.reconsider, self.gate.spares
         if self.link:
             self.link.on_order = self.gate.reconsider
 

@@ -24,7 +24,12 @@ def propose(runtime: Runtime, conversation: Conversation, tool: str) -> bool:
     settings, session, agent = runtime.settings, conversation.session, conversation.agent_path[-1]
     rules = settings.policy.rules(settings.service, agent, tool)
     enforced = not settings.observe and rules.mode == "enforce" and rules.budgets.action in ("kill", "pause")
-    if not enforced or conversation.awaited[tool] > 0 or handoff_target(tool):
+    if (
+        not enforced
+        or conversation.awaited[tool] > 0
+        or handoff_target(tool)
+        or runtime.gate.spares(conversation)
+    ):
         return True
     calls, now = session.under_way[account_of(runtime, conversation, tool)] + 1, time.time_ns()
     step = Step("", "", "", now, now, Kind.UNRUN, service=settings.service, agent=agent, tool=tool)

@@ -1,0 +1,58 @@
+"""The server's tokens, and who holds each."""
+
+import hmac
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Self, get_args
+
+from loopstop_processor.errors import CannotStart
+
+Role = Literal["agent", "viewer", "operator"]
+
+_ENTRY = re.compile(r"([\w.@-]{1,64}):([!-~]{16,})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Holder:
+    role: Role
+    # Empty for LOOPSTOP_TOKEN, and where there are no tokens.
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    holders: Mapping[bytes, Holder] = field(repr=False)
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> Self:
+        """Raises CannotStart, and never quotes a secret."""
+        holders = {}
+        if secret := environment.get("LOOPSTOP_TOKEN"):
+            holders[secret.encode(errors="replace")] = Holder("operator")
+        for role in get_args(Role):
+            variable = f"LOOPSTOP_{role.upper()}_TOKENS"
+            for number, entry in enumerate(environment.get(variable, "").replace(",", " ").split(), start=1):
+                if not (parts := _ENTRY.fullmatch(entry)):
+                    raise CannotStart(
+                        f"entry {number} of {variable} must be NAME:SECRET, "
+                        "with a secret of 16 characters or more"
+                    )
+                # An agent's LOOPSTOP_TOKEN, left in the server's shell, would allow everything.
+                if parts[2].encode() in holders:
+                    raise CannotStart(
+                        f"the secret of {parts[1]} in {variable} is also another entry's, or LOOPSTOP_TOKEN"
+                    )
+                holders[parts[2].encode()] = Holder(role, parts[1])
+        if holders and all(holder.role != "operator" for holder in holders.values()):
+            raise CannotStart("no token could give or release an order: set LOOPSTOP_OPERATOR_TOKENS too")
+        return cls(holders)
+
+    def __bool__(self) -> bool:
+        return bool(self.holders)
+
+    def holder_of(self, authorization: str) -> Holder | None:
+        scheme, _, given = authorization.partition(" ")
+        offered = given.strip().encode(errors="replace")
+        fitting = [holder for secret, holder in self.holders.items() if hmac.compare_digest(secret, offered)]
+        return fitting[0] if fitting and scheme.lower() == "bearer" else None

@@ -1,0 +1,71 @@
+"""Asking a server, and putting its answers into words."""
+
+import getpass
+import os
+import re
+from datetime import datetime
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from loopstop_cli.terminal import Failure, complain, plural
+from loopstop_detection.text import printable
+
+Url = Annotated[
+    str | None, typer.Option(envvar="LOOPSTOP_URL", help="The server. [default: http://127.0.0.1:4318]")
+]
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def seconds_in(duration: str | None) -> float | None:
+    if duration is None:
+        return None
+    parts = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd])", duration)
+    if not parts or not float(parts[1]):
+        raise Failure(f"--for takes a time such as 90s, 15m, 1h or 2d, not '{duration}'")
+    return float(parts[1]) * _SECONDS[parts[2]]
+
+
+def ask(url: str | None, method: str, path: str, **options: Any) -> Any:
+    from loopstop._internal.client import Client, ServerError
+    from loopstop._internal.settings import DEFAULT_URL, checked_url
+
+    try:
+        client = Client(checked_url(url or DEFAULT_URL), os.environ.get("LOOPSTOP_TOKEN"))
+    except ValueError as error:
+        raise Failure(str(error)) from None
+    try:
+        return client.request(method, f"/api/v1{path}", **options).json()
+    except ServerError as error:
+        advice = "" if error.status else "; start one with `loopstop serve`, or set LOOPSTOP_URL"
+        raise Failure(f"{error}{advice}") from None
+    except ValueError:
+        raise Failure(f"what answers at {client.url} is not Loopstop") from None
+
+
+def warn_if_unknown(url: str | None, session: str) -> None:
+    try:
+        ask(url, "GET", f"/sessions/{quote(session, safe='')}", seconds=2)
+    except Failure as failure:
+        if getattr(failure.__context__, "status", None) == 404:
+            complain(f"the server has no spans of a session '{session}'. The order holds if one starts.")
+
+
+def whom(order: dict[str, Any]) -> str:
+    if order["match"]["all"]:
+        return "everything"
+    whom = ", ".join(f"{key} {value}" for key, value in order["match"].items() if value)
+    return printable(f"{plural(len(order['runs']), 'run')} of {whom}" if order["runs"] else whom)
+
+
+def local_time(timestamp: str) -> str:
+    return f"{datetime.fromisoformat(timestamp).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def author() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return "cli"
