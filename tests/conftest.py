@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 import subprocess
 from contextlib import ExitStack
 
@@ -15,6 +16,9 @@ from tests.processes import LOOPSTOP, Server
 from tests.traces import DEFAULT
 
 _SETTINGS = ("ANTHROPIC_", "LOOPSTOP_", "OPENAI_API_", "OPENAI_BASE_", "OTEL_")
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
