@@ -38,7 +38,7 @@ class Access:
         self._tokens = tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        guarded = scope["type"] == "http" and scope["path"] != "/healthz"
+        guarded = scope["type"] == "http" and scope["path"] not in ("/healthz", "/readyz")
         refusal = self._refusal(scope) if guarded else None
         await (refusal or self._app)(scope, receive, send)
 

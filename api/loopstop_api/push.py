@@ -23,6 +23,10 @@ class Push:
         self._closed = False
         orders.listen(self._changed)
 
+    @property
+    def subscribers(self) -> int:
+        return len(self._subscribers)
+
     async def events(self) -> AsyncIterator[bytes]:
         # Subscribing first can repeat a change that the full set already shows, but cannot miss one.
         queue: asyncio.Queue[bytes | None] = asyncio.Queue()
@@ -43,7 +47,7 @@ class Push:
         for queue in self._subscribers:
             queue.put_nowait(None)
 
-    def _changed(self, change: str, order: Order) -> None:
+    def _changed(self, change: str, order: Order, _author: str) -> None:
         if not self._closed:
             self._loop.call_soon_threadsafe(self._broadcast, _event(change, [order]))
 

@@ -13,10 +13,11 @@ from pathlib import Path
 import uvicorn
 
 from loopstop._internal.addresses import is_loopback
-from loopstop_api import control, otlp_grpc, otlp_http, queries
+from loopstop_api import control, monitoring, otlp_grpc, otlp_http, queries
 from loopstop_api.app import create_app
 from loopstop_api.push import Push
 from loopstop_api.tokens import Tokens
+from loopstop_api.webhooks import Webhooks, WebhookSettings
 from loopstop_detection.policy import Policy
 from loopstop_processor import data_folder
 from loopstop_processor.errors import CannotStart
@@ -38,6 +39,7 @@ class ServerSettings:
     clickhouse: str | None
     policy: Policy
     tokens: Tokens
+    webhooks: WebhookSettings
 
 
 @dataclass(frozen=True)
@@ -70,16 +72,19 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         _bind(settings.host, settings.grpc_port, "--grpc-port").close()
         stack.enter_context(data_folder.held(settings.data))
 
+        address = _bracketed(listener.getsockname()[0])
+        url = f"http://{address}:{listener.getsockname()[1]}"
+        webhooks = stack.enter_context(closing(Webhooks(settings.webhooks, url)))
         orders = stack.enter_context(closing(OrderBook(settings.data / "orders.sqlite3")))
+        orders.listen(webhooks.changed)
         database = Database(settings.data / "clickhouse", settings.clickhouse)
         reader = stack.enter_context(closing(Reader(database.prepare())))
         writer = stack.enter_context(closing(Writer(database.connect())))
-        pipeline = stack.enter_context(closing(Pipeline(settings.policy, orders, writer)))
+        pipeline = stack.enter_context(closing(Pipeline(settings.policy, orders, writer, webhooks.found)))
         control_threads = stack.enter_context(ThreadPoolExecutor(4, "loopstop-control"))
         push = Push(orders)
 
         grpc_server = otlp_grpc.create_server(pipeline, settings.tokens)
-        address = _bracketed(listener.getsockname()[0])
         try:
             grpc_port = grpc_server.add_insecure_port(f"{address}:{settings.grpc_port}")
         except RuntimeError:
@@ -90,6 +95,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         routers = (
             otlp_http.routes(pipeline),
             control.routes(orders, pipeline, push, control_threads),
+            monitoring.routes(orders, pipeline, push, writer, control_threads),
             queries.routes(reader, orders, pipeline, settings.policy),
         )
         config = uvicorn.Config(
@@ -101,7 +107,6 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             # Longer than a sender's pause between batches, which would otherwise race the close.
             timeout_keep_alive=75,
         )
-        url = f"http://{address}:{listener.getsockname()[1]}"
         listening = Listening(url, f"{address}:{grpc_port}", str(database))
         http_server = _HttpServer(config, lambda: on_ready(listening), stopping)
         draining = asyncio.create_task(stopping.wait())

@@ -31,6 +31,7 @@ def serve(
 
     from loopstop_api import server
     from loopstop_api.tokens import Tokens
+    from loopstop_api.webhooks import WebhookSettings
     from loopstop_processor.data_folder import default_folder
     from loopstop_processor.errors import CannotStart
 
@@ -52,9 +53,10 @@ def serve(
         )
 
     try:
-        tokens = Tokens.from_environment(os.environ)
+        tokens, webhooks = Tokens.from_environment(os.environ), WebhookSettings.from_environment(os.environ)
         server.serve(
-            server.ServerSettings(host, port, grpc_port, folder, clickhouse, rules, tokens), announce
+            server.ServerSettings(host, port, grpc_port, folder, clickhouse, rules, tokens, webhooks),
+            announce,
         )
     except CannotStart as error:
         raise Failure(str(error)) from None

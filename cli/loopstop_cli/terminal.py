@@ -17,7 +17,15 @@ PolicyOption = Annotated[
     typer.Option("--policy", envvar="LOOPSTOP_POLICY", metavar="NAME|FILE", help="A preset or a TOML file."),
 ]
 
-SERVER_MODULES = ("fastapi", "uvicorn", "grpc", "clickhouse_connect", "chdb", "platformdirs")
+SERVER_MODULES = (
+    "fastapi",
+    "uvicorn",
+    "grpc",
+    "clickhouse_connect",
+    "chdb",
+    "platformdirs",
+    "prometheus_client",
+)
 
 
 class Failure(Exception):

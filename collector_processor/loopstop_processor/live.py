@@ -72,6 +72,9 @@ class LiveSessions:
         self._schedule: list[tuple[float, str]] = []
         self._new_aliases: list[tuple[str, str]] = []
 
+    def __len__(self) -> int:
+        return len(self._sessions)
+
     def add(self, step: Step, now: float) -> str:
         """Queue a step for judging, unless it is a copy. Returns its session's id as now known."""
         if not self._seen.first_time(step):

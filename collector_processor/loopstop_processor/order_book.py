@@ -35,7 +35,8 @@ _MIGRATIONS = (
     """,
 )
 
-Listener = Callable[[Literal["order", "release"], Order], None]
+# The change, the order, and who made the change.
+Listener = Callable[[Literal["order", "release"], Order, str], None]
 
 
 class Acknowledged(Acknowledgement):
@@ -120,7 +121,7 @@ class OrderBook:
                 self._audit(effect, order.id, author, reason)
             with self._memory_lock:
                 self._standing.add(order)
-            self._tell("order", order)
+            self._tell("order", order, author)
         return order
 
     def enforce(self, session: str, finding: Finding) -> None:
@@ -144,7 +145,7 @@ class OrderBook:
                 self._standing.remove(order_id)
             record = self._record(order_id)
             if changed and record:
-                self._tell("release", record)
+                self._tell("release", record, author)
             return record
 
     def acknowledge(self, acknowledgements: Iterable[Acknowledgement]) -> None:
@@ -212,9 +213,9 @@ class OrderBook:
         row = (_now().isoformat(), action, order_id, author, reason)
         self._db.execute("INSERT INTO audit VALUES (?, ?, ?, ?, ?)", row)
 
-    def _tell(self, change: Literal["order", "release"], order: Order) -> None:
+    def _tell(self, change: Literal["order", "release"], order: Order, author: str) -> None:
         for listener in self._listeners:
-            listener(change, order)
+            listener(change, order, author)
 
     def _migrate(self, path: Path) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()

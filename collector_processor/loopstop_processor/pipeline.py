@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -47,7 +48,16 @@ class _Export:
 class Pipeline:
     """Runs on a thread of its own, so that the event loop stays free for orders."""
 
-    def __init__(self, policy: Policy, orders: OrderBook, writer: Writer) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        orders: OrderBook,
+        writer: Writer,
+        on_finding: Callable[[Found, bool], None] | None = None,
+    ) -> None:
+        """`on_finding` hears of each finding once, and whether it stops the agent. It must not wait."""
+        self._on_finding = on_finding
+        self._counts: Counter[str] = Counter()
         self._policy = policy
         self._orders = orders
         self._writer = writer
@@ -70,7 +80,7 @@ class Pipeline:
             self._weigh(export, len(body))
             self._exports.put(export)
         except Unavailable as refusal:
-            export.answer.set_exception(refusal)
+            self._answer(export, refusal)
         return export.answer
 
     def locate(self, name: str) -> tuple[str, str]:
@@ -78,6 +88,12 @@ class Pipeline:
 
     def tension(self, session_id: str) -> float | None:
         return self._live.tension(session_id)
+
+    def counts(self) -> Counter[str]:
+        with self._lock:
+            return self._counts + Counter(
+                live_sessions=len(self._live), unanswered_bytes=self._unanswered_bytes
+            )
 
     def close(self) -> None:
         """Finish the exports already submitted. Steps that still wait for others are left to replays."""
@@ -108,6 +124,7 @@ class Pipeline:
         body = inflate(export.body, MAX_BODY_BYTES) if export.compressed else export.body
         self._weigh(export, len(body))
         batch = export.decode(body)
+        self._count("spans", len(batch.spans))
         rows, now = Rows(), time.monotonic()
         for received in batch.spans:
             step = read_step(received.span)
@@ -135,7 +152,8 @@ class Pipeline:
 
     def _act_on(self, found: Found, rows: Rows) -> None:
         finding = found.finding
-        if finding.stops and not found.observing and not self._orders.spares(found.subject()):
+        stops = finding.stops and not found.observing and not self._orders.spares(found.subject())
+        if stops:
             try:
                 self._orders.enforce(found.session, finding)
             except Unavailable as error:
@@ -143,9 +161,16 @@ class Pipeline:
         if finding.id not in self._known_findings:
             self._known_findings[finding.id] = None
             rows.add_finding(found.session, finding)
+            self._count(finding.action)
+            if self._on_finding:
+                self._on_finding(found, stops)
             logger.info(
                 "%s", printable(f"{finding.action} in session {found.session}: {finding.message}", 500)
             )
+
+    def _count(self, what: str, amount: int = 1) -> None:
+        with self._lock:
+            self._counts[what] += amount
 
     def _weigh(self, export: _Export, size: int) -> None:
         with self._lock:
@@ -157,6 +182,8 @@ class Pipeline:
     def _answer(self, export: _Export, outcome: Stored | Exception) -> None:
         self._weigh(export, 0)
         if isinstance(outcome, Stored):
+            self._count("stored")
             export.answer.set_result(outcome)
         else:
+            self._count("invalid" if isinstance(outcome, BadTrace) else "unavailable")
             export.answer.set_exception(outcome)

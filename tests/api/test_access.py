@@ -26,7 +26,10 @@ def guarded(tmp_path_factory):
 
 def test_each_route_is_open_to_just_the_roles_that_need_it(guarded):
     paths = guarded.call("GET", "/openapi.json").json()["paths"]
-    routes = {(method.upper(), path) for path in paths for method in paths[path]} - {("GET", "/healthz")}
+    routes = {(method.upper(), path) for path in paths for method in paths[path]} - {
+        ("GET", "/healthz"),
+        ("GET", "/readyz"),
+    }
 
     def open_to(headers):
         statuses = {}

@@ -33,6 +33,8 @@ def test_a_clickhouse_server_stores_spans_and_its_absence_stops_neither_detectio
     assert server.call("GET", "/api/v1/sessions/long").status_code == 503
     assert not server.get("/check", session="loop")["allow"]
     server.release(server.kill(all=True))
+    ready = server.call("GET", "/readyz")
+    assert (ready.status_code, ready.json()) == (200, {"store": "failing"})
 
     with clickhouse(tmp_path, port):
         assert server.export(loop).status_code == 200

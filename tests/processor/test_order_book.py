@@ -30,7 +30,7 @@ def test_orders_and_releases_are_audited(book, tmp_path):
     book.release(order.id, "someone later")
     with closing(sqlite3.connect(tmp_path / "orders")) as db:
         audit = db.execute("SELECT action, author, reason FROM audit").fetchall()
-    assert audit == [("order", "on-call", "a drill"), ("release", "lead", "")]
+    assert audit == [("kill", "on-call", "a drill"), ("release", "lead", "")]
 
 
 def test_a_file_from_a_newer_version_or_a_damaged_one_is_refused_untouched(tmp_path):

@@ -34,7 +34,7 @@ class Writer:
         self._waiting: list[tuple[Rows, Done | None]] = []
         self._waiting_spans = 0
         self._closing = False
-        self._failing = False
+        self.failing = False
         # A sender resends refused spans, but these are made only once, so they are kept until stored.
         self._owed: dict[str, deque[Row]] = {t: deque(maxlen=_OWED_ROWS) for t in ("aliases", "findings")}
         self._stored_chunks: set[int] = set()
@@ -76,14 +76,14 @@ class Writer:
         try:
             self._commit(group)
         except Exception as error:
-            if not self._failing:
+            if not self.failing:
                 logger.error("Spans cannot be stored, and senders are told to retry: %s", brief(error))
-            self._failing = True
+            self.failing = True
             self._contexts.clear()
             return Unavailable(f"the spans could not be stored: {brief(error)}")
-        if self._failing:
+        if self.failing:
             logger.warning("Spans are being stored again.")
-        self._failing = False
+        self.failing = False
         return None
 
     def _commit(self, group: list[Rows]) -> None:

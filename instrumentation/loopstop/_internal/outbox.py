@@ -24,7 +24,10 @@ class Outbox(Generic[T]):
     `deliver` returns False to have its batch tried again later.
     """
 
-    def __init__(self, name: str, deliver: Callable[[list[T]], bool]) -> None:
+    def __init__(
+        self, name: str, deliver: Callable[[list[T]], bool], linger: float = _LINGER_SECONDS
+    ) -> None:
+        self._linger = linger
         self._name = name
         self._deliver = deliver
         self._changed = threading.Condition()
@@ -61,7 +64,7 @@ class Outbox(Generic[T]):
     def _run(self) -> None:
         while self._await_work():
             if not self._closing:
-                time.sleep(_LINGER_SECONDS)
+                time.sleep(self._linger)
             self._send(self._fresh)
             if self._refused and (self._closing or time.monotonic() >= self._retry_at):
                 if self._send(self._refused):

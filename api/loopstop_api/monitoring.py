@@ -1,0 +1,70 @@
+"""`/metrics` and `/readyz`."""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from typing import Literal
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from pydantic import BaseModel
+
+from loopstop_api.push import Push
+from loopstop_detection.findings import Action
+from loopstop_processor.order_book import OrderBook
+from loopstop_processor.pipeline import Pipeline
+from loopstop_processor.store.writer import Writer
+
+
+class Readiness(BaseModel):
+    store: Literal["ok", "failing"]
+
+
+class _Figures(Collector):
+    def __init__(self, orders: OrderBook, pipeline: Pipeline, push: Push, writer: Writer) -> None:
+        self._orders, self._pipeline, self._push, self._writer = orders, pipeline, push, writer
+
+    def collect(self) -> Iterator[Metric]:
+        counts = self._pipeline.counts()
+        yield CounterMetricFamily("loopstop_spans", "Spans received, copies included.", counts["spans"])
+        exports = CounterMetricFamily("loopstop_exports", "Exports answered.", labels=["outcome"])
+        for outcome in ("stored", "invalid", "unavailable"):
+            exports.add_metric([outcome], counts[outcome])
+        yield exports
+        findings = CounterMetricFamily("loopstop_findings", "Findings, each once.", labels=["action"])
+        for action in Action:
+            findings.add_metric([action], counts[action])
+        yield findings
+        standing = [order.effect for order in self._orders.standing()]
+        orders = GaugeMetricFamily("loopstop_standing_orders", "Orders that stand.", labels=["effect"])
+        for effect in ("kill", "exempt"):
+            orders.add_metric([effect], standing.count(effect))
+        yield orders
+        for name, meaning, value in (
+            ("connected_agents", "Processes that hold the push stream.", self._push.subscribers),
+            ("live_sessions", "Sessions that are being judged.", counts["live_sessions"]),
+            ("unanswered_bytes", "Exports that are accepted and not yet stored.", counts["unanswered_bytes"]),
+            ("store_failing", "1 if the last write to ClickHouse failed.", int(self._writer.failing)),
+        ):
+            yield GaugeMetricFamily(f"loopstop_{name}", meaning, value)
+
+
+def routes(orders: OrderBook, pipeline: Pipeline, push: Push, writer: Writer, threads: Executor) -> APIRouter:
+    router, registry = APIRouter(tags=["monitoring"]), CollectorRegistry()
+    registry.register(_Figures(orders, pipeline, push, writer))
+    ProcessCollector(registry=registry)
+
+    @router.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/readyz")
+    async def ready() -> Readiness:
+        """503 if orders cannot be read. Never for the store, without which the kill switch still works."""
+        await asyncio.get_running_loop().run_in_executor(threads, orders.audit, 1, None)
+        return Readiness(store="failing" if writer.failing else "ok")
+
+    return router
