@@ -76,7 +76,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
             for record in await on_disk(lambda: orders.records([order_id])):
                 if record.effect == effect:
                     return record
-            raise HTTPException(404, f"there is no order '{printable(order_id, 80)}' under {path}")
+            raise HTTPException(404, f"there is no order '{printable(order_id, 80)}'")
 
         @router.delete(f"{path}/{{order_id}}")
         async def release(
