@@ -9,10 +9,11 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from loopstop._internal import lifecycle
+from loopstop._internal.belonging import traced_within
 from loopstop._internal.cut_off import cancelled_by_a_kill
 from loopstop._internal.errors import shielded
 from loopstop._internal.exchange import Answer, Request
-from loopstop._internal.model_call import ModelCall, traced_within
+from loopstop._internal.model_call import ModelCall
 from loopstop._internal.runtime import Runtime
 from loopstop._internal.work import Conversation
 from loopstop_detection.messages import Turn

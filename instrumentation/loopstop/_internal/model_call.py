@@ -7,8 +7,7 @@ from dataclasses import replace
 from opentelemetry import trace
 
 from loopstop._internal import scratchpad, tracing
-from loopstop._internal.belonging import current_scope, latest_conversation
-from loopstop._internal.belonging import traced_within as traced_within
+from loopstop._internal.belonging import current_scope, latest_conversation, traced_within
 from loopstop._internal.carriers import lenders
 from loopstop._internal.content import tool_attributes
 from loopstop._internal.cut_off import cancelled_by_a_kill
