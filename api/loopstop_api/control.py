@@ -10,9 +10,12 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from loopstop_api.push import Push
-from loopstop_detection.orders import Acknowledgement, Effect, Match, Order, Subject
+from loopstop_detection.matches import Match, Subject
+from loopstop_detection.orders import Effect, Order
+from loopstop_detection.presence import Acknowledgement
 from loopstop_detection.text import printable
-from loopstop_processor.order_book import AuditEntry, OrderBook, OrderRecord
+from loopstop_processor import audit
+from loopstop_processor.order_book import OrderBook, OrderRecord
 from loopstop_processor.pipeline import Pipeline
 
 T = TypeVar("T")
@@ -89,12 +92,12 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
     add_orders("/exemptions", "exempt", "Let no detector or budget stop whatever matches")
 
     @router.get("/audit")
-    async def audit(
+    async def audit_log(
         limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
         before: Annotated[int | None, Query(ge=1, lt=2**63, description="An entry's number.")] = None,
-    ) -> list[AuditEntry]:
+    ) -> list[audit.AuditEntry]:
         """Every order and release, the newest first."""
-        return await on_disk(lambda: orders.audit(limit, before))
+        return await on_disk(lambda: audit.read(orders.file, limit, before))
 
     @router.get("/check")
     async def check(asked: Annotated[Question, Query()]) -> Permission:

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from loopstop_api.push import Push
 from loopstop_detection.findings import Action
+from loopstop_processor import audit
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
 from loopstop_processor.store.writer import Writer
@@ -64,7 +65,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, writer: Writer, th
     @router.get("/readyz")
     async def ready() -> Readiness:
         """503 if orders cannot be read. Never for the store, without which the kill switch still works."""
-        await asyncio.get_running_loop().run_in_executor(threads, orders.audit, 1, None)
+        await asyncio.get_running_loop().run_in_executor(threads, audit.read, orders.file, 1)
         return Readiness(store="failing" if writer.failing else "ok")
 
     return router

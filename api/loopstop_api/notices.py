@@ -20,7 +20,7 @@ _LONGEST_COMMAND = 200
 class Notice(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     at: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
-    type: Literal["finding", "stop", "kill", "exempt", "release"]
+    type: Literal["finding", "stop", "kill", "pause", "block", "exempt", "release"]
     # The detector, or the operator.
     by: str
     service: str = ""
@@ -44,14 +44,12 @@ def of_finding(found: Found, stopped: bool, url: str) -> Notice:
 
 def of_order(order: Order, released_by: str | None, url: str) -> Notice:
     match = order.match
-    fields = match.model_dump(exclude_defaults=True)
-    whom = "everything" if match.all else ", ".join(f"{key} {value}" for key, value in fields.items())
     return Notice(
         type="release" if released_by else order.effect,
         by=released_by or order.author,
         service=match.service or "",
         session=match.session or "",
-        message=f"{whom}: {order.reason}",
+        message=f"{match}: {order.reason}",
         link=f"{url}/api/v1/{'kills' if order.effect == 'kill' else 'exemptions'}/{order.id}",
         command="loopstop orders" if released_by else _command("release", order.id),
     )

@@ -20,6 +20,7 @@ from loopstop_api.tokens import Tokens
 from loopstop_api.webhooks import Webhooks, WebhookSettings
 from loopstop_detection.policy import Policy
 from loopstop_processor import data_folder
+from loopstop_processor.control_file import ControlFile
 from loopstop_processor.errors import CannotStart
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
@@ -75,7 +76,8 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         address = _bracketed(listener.getsockname()[0])
         url = f"http://{address}:{listener.getsockname()[1]}"
         webhooks = stack.enter_context(closing(Webhooks(settings.webhooks, url)))
-        orders = stack.enter_context(closing(OrderBook(settings.data / "orders.sqlite3")))
+        control_file = stack.enter_context(closing(ControlFile(settings.data / "orders.sqlite3")))
+        orders = OrderBook(control_file)
         orders.listen(webhooks.changed)
         database = Database(settings.data / "clickhouse", settings.clickhouse)
         reader = stack.enter_context(closing(Reader(database.prepare())))

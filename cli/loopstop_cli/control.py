@@ -131,7 +131,8 @@ def audit(limit: Annotated[int, typer.Option(min=1, max=10_000)] = 20, url: Url 
         ("When", "Action", "Order", "On", "By", "Reason"),
         (
             (
-                *(local_time(entry["at"]), entry["action"], entry["order"]["id"], whom(entry["order"])),
+                *(local_time(entry["at"]), entry["action"]),
+                *((entry["order"]["id"], whom(entry["order"])) if entry["order"] else ("", entry["detail"])),
                 *(entry["author"], entry["reason"]),
             )
             for entry in entries

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from loopstop_detection.findings import Finding
 from loopstop_detection.identity import SessionIndex
+from loopstop_detection.matches import Subject
 from loopstop_detection.ordering import Gap, ReorderBuffer
-from loopstop_detection.orders import Subject
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.session import Session

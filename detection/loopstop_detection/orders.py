@@ -1,89 +1,53 @@
-"""The shape of a kill order, and whom it reaches."""
+"""The shape of an order, and what a set of them means for some work."""
 
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated, Literal, Self
+from typing import Literal
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
-Name = Annotated[str, StringConstraints(min_length=1)]
+from loopstop_detection.matches import Match, Subject
+
 # An agent passes over an order whose effect it does not know.
-Effect = Literal["kill", "exempt"]
-
-
-@dataclass(slots=True, frozen=True)
-class Subject:
-    """Work that asks whether it may go on. What is not known is empty."""
-
-    session: str = ""
-    run: str = ""
-    agent_path: tuple[str, ...] = ()
-    service: str = ""
-    user: str = ""
-
-
-class Match(BaseModel):
-    """Every field that is given must fit."""
-
-    # A field that is misspelled, or that this version does not know, must never widen an order.
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
-
-    session: Name | None = None
-    agent: Name | None = Field(None, description="Also reaches the agents that this one has started.")
-    service: Name | None = None
-    user: Name | None = None
-    all: bool = False
-
-    @model_validator(mode="after")
-    def _says_whom(self) -> Self:
-        narrowed = any((self.session, self.agent, self.service, self.user))
-        if not narrowed and not self.all:
-            raise ValueError("the match is empty: give session, agent, service or user, or all: true")
-        if narrowed and self.all:
-            raise ValueError("all: true cannot be combined with session, agent, service or user")
-        return self
-
-    def fits(self, subject: Subject) -> bool:
-        return (
-            self.session in (None, subject.session)
-            and self.service in (None, subject.service)
-            and self.user in (None, subject.user)
-            and (self.agent is None or self.agent in subject.agent_path)
-        )
+Effect = Literal["kill", "pause", "block", "exempt"]
 
 
 class Order(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     id: str
-    effect: Effect = Field("kill", description="An exemption lifts what detectors and budgets order.")
+    effect: Effect = Field(
+        "kill",
+        description="A pause waits for an approval. A block is an open circuit breaker, and refuses only new "
+        "sessions. An exemption lifts every order that has a `detector`.",
+    )
     match: Match
     reason: str
     author: str
     created_at: AwareDatetime
     expires_at: AwareDatetime | None = None
-    finding: str | None = Field(None, description="The finding that led to it. An operator's order has none.")
-    detector: str | None = Field(None, description="The detector that made that finding.")
+    waits_until: AwareDatetime | None = Field(
+        None, description="When a pause turns into a kill, or a breaker lets a trial through."
+    )
+    detector: str | None = Field(None, description="What made Loopstop give it. An operator's has none.")
+    finding: str | None = Field(None, description="The finding that led to it.")
     runs: tuple[str, ...] = Field((), description="If any are named, the order reaches these runs only.")
+    token: str | None = Field(None, description="If named, it reaches the holders of this token only.")
 
     def stands(self, now: datetime) -> bool:
         return self.expires_at is None or now < self.expires_at
 
+    def waits(self, now: datetime) -> bool:
+        return self.waits_until is not None and now < self.waits_until
+
+    def kills(self, now: datetime) -> bool:
+        return self.effect == "kill" or (self.effect == "pause" and not self.waits(now))
+
     def reaches(self, subject: Subject) -> bool:
+        if self.token not in (None, subject.token):
+            return False
+        if self.effect == "block":
+            return (self.match.service, self.match.agent or "") == (subject.service, subject.agent)
         return self.match.fits(subject) and (not self.runs or not subject.run or subject.run in self.runs)
-
-
-class Acknowledgement(BaseModel):
-    """`received` says that a process holds the order. Only `stopped` says that work was refused."""
-
-    model_config = ConfigDict(frozen=True)
-
-    order: Name
-    state: Literal["received", "stopped"]
-    process: Name
-    # Any constraint makes pydantic refuse a lone surrogate, which SQLite cannot store.
-    service: str = Field("", min_length=0)
-    session: str = Field("", min_length=0)
 
 
 class StandingOrders:
@@ -111,12 +75,19 @@ class StandingOrders:
 
     def reaching(self, subject: Subject, now: datetime) -> list[Order]:
         """The kills that hold for this work."""
-        orders = self._all_reaching(subject, now)
-        spared = any(order.effect == "exempt" for order in orders)
-        return [order for order in orders if order.effect == "kill" and not (spared and order.finding)]
+        return [order for order in self._in_force(subject, now) if order.kills(now)]
+
+    def holding(self, subject: Subject, now: datetime) -> list[Order]:
+        """The pauses and open breakers that hold for this work."""
+        return [order for order in self._in_force(subject, now) if not order.kills(now)]
 
     def spares(self, subject: Subject, now: datetime) -> bool:
         return any(order.effect == "exempt" for order in self._all_reaching(subject, now))
+
+    def _in_force(self, subject: Subject, now: datetime) -> list[Order]:
+        orders = self._all_reaching(subject, now)
+        spared = any(order.effect == "exempt" for order in orders)
+        return [order for order in orders if order.effect != "exempt" and not (spared and order.detector)]
 
     def _all_reaching(self, subject: Subject, now: datetime) -> list[Order]:
         return [

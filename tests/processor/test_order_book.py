@@ -3,7 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from loopstop_detection.orders import Match, Subject
+from loopstop_detection.matches import Match, Subject
+from loopstop_processor.control_file import ControlFile
 from loopstop_processor.errors import CannotStart
 from loopstop_processor.order_book import OrderBook
 from tests.traces import Agent, report
@@ -11,8 +12,8 @@ from tests.traces import Agent, report
 
 @pytest.fixture
 def book(tmp_path):
-    with closing(OrderBook(tmp_path / "orders")) as opened:
-        yield opened
+    with closing(ControlFile(tmp_path / "orders")) as file:
+        yield OrderBook(file)
 
 
 def test_a_detectors_order_is_issued_once_and_reaches_its_run_alone(book):
@@ -40,5 +41,5 @@ def test_a_file_from_a_newer_version_or_a_damaged_one_is_refused_untouched(tmp_p
     for name, cause in (("newer", "newer Loopstop"), ("damaged", "not a database")):
         before = (tmp_path / name).read_bytes()
         with pytest.raises(CannotStart, match=cause):
-            OrderBook(tmp_path / name)
+            ControlFile(tmp_path / name)
         assert (tmp_path / name).read_bytes() == before

@@ -15,7 +15,7 @@ from loopstop._internal.settings import Settings
 from loopstop._internal.work import Conversation
 from loopstop_detection import stamps
 from loopstop_detection.findings import Stop
-from loopstop_detection.orders import Subject
+from loopstop_detection.matches import Subject
 from loopstop_detection.recent import Recent
 from loopstop_detection.text import printable
 
@@ -132,8 +132,8 @@ class Gate:
             return kill_for(finding)(finding.message, session_id=subject.session, finding=finding)
         for order in self._link.feed.reaching(subject) if self._link else ():
             # Observing is about loops. A person's order holds whatever the mode.
-            if order.finding is None or not self._settings.observes(subject.agent_path[-1]):
-                by = "" if order.finding else f" (ordered by {order.author})"
+            if order.detector is None or not self._settings.observes(subject.agent_path[-1]):
+                by = "" if order.detector else f" (ordered by {order.author})"
                 return kill_for(order)(printable(order.reason + by), session_id=subject.session, order=order)
         if self._settings.fail_closed and not (self._link and self._link.feed.connected):
             return AgentKilled("its server is away, and it is set to fail closed", session_id=subject.session)

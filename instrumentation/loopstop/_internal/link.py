@@ -12,7 +12,8 @@ from loopstop._internal.order_feed import OrderFeed
 from loopstop._internal.outbox import Outbox
 from loopstop._internal.privacy.export import Outgoing
 from loopstop._internal.settings import Settings
-from loopstop_detection.orders import Acknowledgement, Order
+from loopstop_detection.orders import Order
+from loopstop_detection.presence import Acknowledgement
 
 FIRST_WAIT_SECONDS = 1.0
 _ACKNOWLEDGEMENT_BYTES = 1024

@@ -14,7 +14,8 @@ from pydantic import ValidationError
 
 from loopstop._internal.client import Client, ServerError
 from loopstop._internal.errors import shielded
-from loopstop_detection.orders import Order, StandingOrders, Subject
+from loopstop_detection.matches import Subject
+from loopstop_detection.orders import Order, StandingOrders
 
 # Three missed heartbeats.
 _SILENCE_SECONDS = 30

@@ -16,8 +16,8 @@ from loopstop._internal.scratchpad import Scratchpad
 from loopstop_detection.findings import Finding
 from loopstop_detection.gains import Gains
 from loopstop_detection.lookout import Danger, Lookout
+from loopstop_detection.matches import Subject
 from loopstop_detection.messages import History, Links, ToolCall
-from loopstop_detection.orders import Subject
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.runs import Prompts

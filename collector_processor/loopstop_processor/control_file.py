@@ -1,0 +1,67 @@
+"""The SQLite file that holds all that the kill switch must not forget."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from loopstop_processor.errors import CannotStart, Unavailable
+
+# Append only: a file's `user_version` says how many of these it has had.
+_MIGRATIONS = (
+    """
+    CREATE TABLE orders (id TEXT PRIMARY KEY, session TEXT, body TEXT NOT NULL, released_at TEXT);
+    CREATE INDEX orders_by_session ON orders (session);
+    CREATE TABLE acknowledgements (
+        order_id TEXT NOT NULL, state TEXT NOT NULL, process TEXT NOT NULL, service TEXT NOT NULL,
+        session TEXT NOT NULL, at TEXT NOT NULL, PRIMARY KEY (order_id, state, process, session)
+    );
+    CREATE INDEX acknowledgements_by_session ON acknowledgements (session);
+    CREATE TABLE audit (
+        at TEXT NOT NULL, action TEXT NOT NULL, order_id TEXT NOT NULL, author TEXT NOT NULL,
+        reason TEXT NOT NULL
+    );
+    """,
+    """
+    ALTER TABLE audit ADD COLUMN detail TEXT NOT NULL DEFAULT '';
+    ALTER TABLE acknowledgements ADD COLUMN clock_ns INTEGER NOT NULL DEFAULT 0;
+    """,
+)
+
+
+class ControlFile:
+    """Safe to share between threads."""
+
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.Lock()
+        try:
+            self._db = sqlite3.connect(path, check_same_thread=False)
+            self._db.row_factory = sqlite3.Row
+            self._migrate(path)
+        except sqlite3.Error as error:
+            raise CannotStart(f"cannot open the orders in {path}: {error}") from None
+
+    @contextmanager
+    def held(self) -> Iterator[sqlite3.Connection]:
+        """The connection, for this thread alone. `with` on it makes a transaction. Raises Unavailable."""
+        with self._lock:
+            try:
+                yield self._db
+            except sqlite3.OperationalError as error:
+                raise Unavailable(f"the orders cannot be read or written: {error}") from error
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def _migrate(self, path: Path) -> None:
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > len(_MIGRATIONS):
+            raise CannotStart(
+                f"{path} was written by a newer Loopstop (schema {version}); upgrade to open it"
+            )
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = FULL")
+        for number, script in enumerate(_MIGRATIONS[version:], start=version + 1):
+            self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
