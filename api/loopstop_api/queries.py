@@ -5,7 +5,6 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from loopstop_detection.policy import Policy
 from loopstop_detection.text import printable
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
@@ -22,7 +21,7 @@ class _AnyText(PathConvertor):
 register_url_convertor("any_text", _AnyText())
 
 
-def routes(reader: Reader, orders: OrderBook, pipeline: Pipeline, policy: Policy) -> APIRouter:
+def routes(reader: Reader, orders: OrderBook, pipeline: Pipeline) -> APIRouter:
     router = APIRouter(prefix="/api/v1", tags=["sessions"])
 
     @router.get("/sessions")
@@ -35,7 +34,7 @@ def routes(reader: Reader, orders: OrderBook, pipeline: Pipeline, policy: Policy
     @router.get("/sessions/{session_id:any_text}")
     def session_report(session_id: str) -> StoredReport:
         """The report on a session, found by its id or by the id of one of its traces."""
-        report = stored_report(session_id, reader, orders, policy)
+        report = stored_report(session_id, reader, orders, pipeline.policy)
         if report is None:
             raise HTTPException(404, f"there is no session '{printable(session_id, 80)}'")
         return report

@@ -98,7 +98,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             otlp_http.routes(pipeline),
             control.routes(orders, pipeline, push, control_threads),
             monitoring.routes(orders, pipeline, push, writer, control_threads),
-            queries.routes(reader, orders, pipeline, settings.policy),
+            queries.routes(reader, orders, pipeline),
         )
         config = uvicorn.Config(
             create_app(routers, settings.tokens),

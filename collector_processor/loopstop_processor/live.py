@@ -64,9 +64,10 @@ class LiveSessions:
     """For one thread, but for `locate` and `tension`. `now` counts seconds and never goes back."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        # Any thread may replace it. Each session takes it up at its next step.
+        self.policy = policy
         self._seen = _Seen()
-        self._users = UserSessions(policy)
+        self._users = UserSessions()
         self._index = SessionIndex(_TRACES, on_alias=self._merge)
         self._sessions: Recent[str, _Live] = Recent(MAX_SESSIONS)
         self._schedule: list[tuple[float, str]] = []
@@ -81,7 +82,7 @@ class LiveSessions:
             return self._index.session_of(step)
         self._index.learn(step)
         session_id = self._index.session_of(step)
-        live = self._sessions[session_id] = self._sessions.get(session_id) or _Live(Session(self._policy))
+        live = self._sessions[session_id] = self._sessions.get(session_id) or _Live(Session(self.policy))
         live.heard_at = now
         live.buffer.add(step, now)
         self._reschedule(session_id, live)
@@ -95,6 +96,7 @@ class LiveSessions:
             if live is None or live.scheduled_for != due:
                 continue
             live.scheduled_for = None
+            live.engine.follow(self.policy)
             for item in live.buffer.take(now):
                 findings = live.engine.observe(item)
                 if isinstance(item, Step):

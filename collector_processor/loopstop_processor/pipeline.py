@@ -58,7 +58,6 @@ class Pipeline:
         """`on_finding` hears of each finding once, and whether it stops the agent. It must not wait."""
         self._on_finding = on_finding
         self._counts: Counter[str] = Counter()
-        self._policy = policy
         self._orders = orders
         self._writer = writer
         self._live = LiveSessions(policy)
@@ -82,6 +81,14 @@ class Pipeline:
         except Unavailable as refusal:
             self._answer(export, refusal)
         return export.answer
+
+    @property
+    def policy(self) -> Policy:
+        """The one in force. It may change at any time, so read it at each use."""
+        return self._live.policy
+
+    def follow(self, policy: Policy) -> None:
+        self._live.policy = policy
 
     def locate(self, name: str) -> tuple[str, str]:
         return self._live.locate(name)
@@ -132,7 +139,7 @@ class Pipeline:
             rows.add_span(session_id, received, step)
             if step.finding and step.stamp and step.finding.id not in self._known_findings:
                 # The agent has stopped itself, but only an order reaches what it started elsewhere.
-                observing = self._policy.rules(step.service, step.agent).mode == "observe"
+                observing = self.policy.rules(step.service, step.agent).mode == "observe"
                 self._act_on(Found(session_id, step.finding, step, observing or step.stamp.observing), rows)
         for alias, session_id in self._live.take_aliases():
             rows.add_alias(alias, session_id)

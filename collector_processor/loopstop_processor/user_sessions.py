@@ -2,7 +2,6 @@
 
 from loopstop_detection.detectors.base import Detection
 from loopstop_detection.findings import Action, Finding
-from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.session import Session
 from loopstop_detection.step import CALLS, Kind, Step
@@ -15,14 +14,13 @@ _USERS = 50_000
 class UserSessions:
     """A session is at work from a reply that asks for tools until one that does not, or a stop."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self) -> None:
         self._at_work: Recent[str, dict[str, int]] = Recent(_USERS)
 
     def observe(self, session_id: str, step: Step, session: Session) -> list[Finding]:
         if not step.user:
             return []
-        rules = self._policy.rules(step.service, step.agent)
+        rules = session.policy.rules(step.service, step.agent)
         limit = rules.budgets.user.sessions
         if limit is None or rules.budgets.action == "off" or not (step.kind in CALLS or step.stop):
             return []

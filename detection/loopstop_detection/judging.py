@@ -1,7 +1,9 @@
 """Showing each placed step to the detectors, and turning what they say into findings."""
 
+from collections.abc import Iterable
 from functools import partial
 
+from loopstop_detection.accounts import Accounts
 from loopstop_detection.branches import MAX_BRANCHES, Branch
 from loopstop_detection.detectors import DETECTORS
 from loopstop_detection.detectors.base import Detection, Detector, Judged, Scope
@@ -15,8 +17,6 @@ from loopstop_detection.step import ASIDES, Kind, Step
 from loopstop_detection.tension import tension
 from loopstop_detection.text import digest
 from loopstop_detection.usage import Streaks, Usage
-
-_RUNS = 256
 
 
 class _BranchWatch:
@@ -34,9 +34,19 @@ class Judge:
         self.news = 0
         self._policy = policy
         self._first_run = ""
-        self._runs: Recent[tuple[str, str], Usage] = Recent(_RUNS)
+        self._accounts = Accounts(policy)
         self._branches: Recent[Branch, _BranchWatch] = Recent(MAX_BRANCHES)
         self._session_detectors = _detectors(policy, "session")
+        self.forget_team()
+
+    def follow(self, policy: Policy) -> None:
+        """Budgets keep their counts. Stalls start afresh: the new rules might have spared those steps."""
+        self._policy, self.usage.spend.prices = policy, policy.prices
+        self._accounts.follow(policy)
+        self._session_detectors = _detectors(policy, "session", self._session_detectors)
+        for watch in list(self._branches.values()):
+            watch.progress = BranchProgress()
+            watch.detectors = _detectors(policy, "branch", watch.detectors)
         self.forget_team()
 
     def forget_team(self) -> None:
@@ -52,7 +62,7 @@ class Judge:
         self.forget_team()
 
     def add_tokens(self, step: Step, run: str) -> None:
-        for usage in (self.usage, self._run_usage(run, step.agent, step.tool)):
+        for usage in self._charged_for(step, run):
             usage.add_tokens(step)
 
     def judge(self, step: Step, branch: Branch) -> list[Finding]:
@@ -110,8 +120,8 @@ class Judge:
 
     def _assess(self, step: Step, branch: Branch, watch: _BranchWatch) -> Judged:
         rules = self._policy.rules(step.service, step.agent, step.tool)
-        run_usage = self._run_usage(branch.run, step.agent, step.tool)
-        for usage in (self.usage, run_usage):
+        _, run_usage, _ = charged = self._charged_for(step, branch.run)
+        for usage in charged:
             usage.add(step)
         if step.kind is Kind.TOOL:
             watch.streaks.add(step, branch.attempt)
@@ -151,17 +161,20 @@ class Judge:
             in_team=in_team,
             stall=watch.progress.stall,
             streaks=watch.streaks,
-            run_usage=self._run_usage(branch.run, step.agent, step.tool),
+            run_usage=self._accounts.of(branch.run, step.agent, step.tool),
             session_usage=self.usage,
-            usage_of=partial(self._run_usage, branch.run, step.agent),
+            usage_of=partial(self._accounts.of, branch.run, step.agent),
             tension=self.tension,
         )
 
-    def _run_usage(self, run: str, agent: str, tool: str) -> Usage:
-        key = (run, self._policy.ledger(agent, tool))
-        usage = self._runs[key] = self._runs.get(key) or Usage(self._policy.prices)
-        return usage
+    def _charged_for(self, step: Step, run: str) -> tuple[Usage, ...]:
+        key = (run, step.agent, step.tool)
+        return self.usage, self._accounts.of(*key), self._accounts.share(*key)
 
 
-def _detectors(policy: Policy, scope: Scope) -> list[Detector]:
-    return [kind(policy) for kind in DETECTORS if kind.watches == scope and kind.is_used_by(policy)]
+def _detectors(policy: Policy, scope: Scope, earlier: Iterable[Detector] = ()) -> list[Detector]:
+    kept = {type(one): one for one in earlier if not one.names_a_stall}
+    for one in kept.values():
+        one.policy = policy
+    kinds = (kind for kind in DETECTORS if kind.watches == scope and kind.is_used_by(policy))
+    return [kept.get(kind) or kind(policy) for kind in kinds]

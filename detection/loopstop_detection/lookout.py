@@ -24,6 +24,10 @@ class Lookout:
         self._engine = Session(_early(policy))
         self._threshold = policy.detectors.low_progress.under
 
+    def follow(self, policy: Policy) -> None:
+        self._engine.follow(_early(policy))
+        self._threshold = policy.detectors.low_progress.under
+
     def after(self, step: Step, before: Danger | None) -> Danger | None:
         """What its branch is to be warned of in its next request. `before` is what that was until now."""
         # The engine writes on a step.

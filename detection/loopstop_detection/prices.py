@@ -32,7 +32,7 @@ class Spend:
 
     def __init__(self, prices: Mapping[str, Price]) -> None:
         self.unpriced: set[str] = set()
-        self._prices = prices
+        self.prices = prices
         self._dollars = 0.0
         self._waiting: list[_Charge] = []
         self._waiting_tokens = 0
@@ -57,6 +57,12 @@ class Spend:
         if len(self._waiting) >= _PUT_OFF:
             self.total()
 
+    def absorb(self, other: "Spend") -> None:
+        self.unpriced |= other.unpriced
+        self._dollars += other._dollars
+        self._waiting += other._waiting
+        self._waiting_tokens += other._waiting_tokens
+
     def against(self, limit: float) -> float:
         """The total, which is exact whenever it could be over half of this limit, and may else be short."""
         could_matter = self._dollars + self._waiting_tokens * _DEAREST / 1e6 > limit / 2
@@ -74,8 +80,8 @@ class Spend:
 
     def _own_price(self, model: str) -> Price | None:
         # A response names a dated release of the model that was asked for.
-        fitting = [name for name in self._prices if model == name or model.startswith(f"{name}-20")]
-        return self._prices[max(fitting, key=len)] if fitting else None
+        fitting = [name for name in self.prices if model == name or model.startswith(f"{name}-20")]
+        return self.prices[max(fitting, key=len)] if fitting else None
 
 
 def _cost(charge: _Charge, *rates: float | None) -> float:

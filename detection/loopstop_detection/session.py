@@ -21,6 +21,7 @@ class Session:
     """Takes steps in order and without copies. Its memory is bounded however many there are."""
 
     def __init__(self, policy: Policy) -> None:
+        self.policy = policy
         self.judge = Judge(policy)
         self.runs = self.gaps = self.tool_calls_without_content = self.cut_short = 0
         self.has_content = False
@@ -34,6 +35,12 @@ class Session:
         self._runs: Recent[str, None] = Recent(_RUNS)
         self._end_ns = 0
         self._trace_id = ""
+
+    def follow(self, policy: Policy) -> None:
+        """Judge the steps to come by this policy."""
+        if policy is not self.policy:
+            self.judge.follow(policy)
+            self.policy, self._prompts.pause_ns = policy, policy.pacing.seconds * 1e9
 
     def observe(self, step: Step | Gap) -> list[Finding]:
         """The findings that this step completes. A loop that goes on is found again, under the same id."""

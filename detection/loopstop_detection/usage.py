@@ -49,6 +49,19 @@ class Usage:
             step = replace(step, input_tokens=sent, output_tokens=said)
         self.spend.add(step)
 
+    def absorb(self, other: "Usage") -> None:
+        self.steps += other.steps
+        self.tool_calls += other.tool_calls
+        self.handoffs += other.handoffs
+        self.estimated_tokens += other.estimated_tokens
+        self.start_ns = min(filter(None, (self.start_ns, other.start_ns)), default=0)
+        self.end_ns = max(self.end_ns, other.end_ns)
+        if other.input_tokens is not None:
+            self.input_tokens = (self.input_tokens or 0) + other.input_tokens
+        if other.output_tokens is not None:
+            self.output_tokens = (self.output_tokens or 0) + other.output_tokens
+        self.spend.absorb(other.spend)
+
     def against(self, budgets: SessionBudgets) -> Iterator[tuple[str, float, float]]:
         """For each budget that is set: its name, how much is used, and its limit."""
         if budgets.steps is not None:
