@@ -21,6 +21,7 @@ _FOR_AGENTS = {
     ("GET", "/api/v1/check"),
     ("GET", "/api/v1/push"),
     ("POST", "/api/v1/acknowledgements"),
+    ("POST", "/api/v1/quotas"),
 }
 
 

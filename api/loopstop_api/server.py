@@ -13,7 +13,7 @@ from pathlib import Path
 import uvicorn
 
 from loopstop._internal.addresses import is_loopback
-from loopstop_api import control, monitoring, otlp_grpc, otlp_http, queries
+from loopstop_api import control, monitoring, otlp_grpc, otlp_http, queries, quotas
 from loopstop_api.app import create_app
 from loopstop_api.push import Push
 from loopstop_api.tokens import Tokens
@@ -96,6 +96,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
 
         routers = (
             otlp_http.routes(pipeline),
+            quotas.routes(),
             control.routes(orders, pipeline, push, control_threads),
             monitoring.routes(orders, pipeline, push, writer, control_threads),
             queries.routes(reader, orders, pipeline),

@@ -161,6 +161,8 @@ class RateLimit(Section):
     calls: Annotated[Annotated[int, Field(ge=1)] | None, _FROM_OFF, _TO_OFF] = None
     seconds: float = Field(60, gt=0)
     action: OnLimit = "wait"
+    shared: bool = False
+    local_calls: Annotated[Annotated[int, Field(ge=1)] | None, _FROM_OFF, _TO_OFF] = None
 
 
 class Guards(Section):

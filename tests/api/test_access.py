@@ -42,6 +42,7 @@ def test_each_route_is_open_to_just_the_roles_that_need_it(guarded):
         "/api/v1/check",
         "/api/v1/push",
         "/api/v1/acknowledgements",
+        "/api/v1/quotas",
     }
     assert open_to(bearer("viewer")) == {route for route in routes if route[0] == "GET"}
     assert open_to(bearer("operator")) == routes

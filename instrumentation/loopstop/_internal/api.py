@@ -148,6 +148,7 @@ def tool(
     max_calls: int | None = None,
     per_seconds: float | None = None,
     on_limit: Literal["wait", "raise"] | None = None,
+    shared: bool = False,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def tool(
     function: Callable[..., Any] | None = None,
@@ -157,6 +158,7 @@ def tool(
     max_calls: int | None = None,
     per_seconds: float | None = None,
     on_limit: Literal["wait", "raise"] | None = None,
+    shared: bool = False,
 ) -> Callable[..., Any]:
     """Trace a function as a tool, and refuse to run it after a kill.
 
@@ -165,8 +167,9 @@ def tool(
         max_calls: A rate limit: the most calls that this process may start within `per_seconds`.
         per_seconds: By default, 60.
         on_limit: Whether a call over the limit waits for its turn (the default), or raises RateLimited.
+        shared: Whether the limit is for all of the server's processes together, and not for each.
     """
-    limit = checked_limit(max_calls, per_seconds, on_limit)
+    limit = checked_limit(max_calls, per_seconds, on_limit, shared)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         tool_name = name or getattr(function, "__name__", type(function).__name__)

@@ -15,6 +15,7 @@ from loopstop._internal.belonging import current_scope
 from loopstop._internal.conversations import Conversations
 from loopstop._internal.errors import warn_once
 from loopstop._internal.gate import Gate
+from loopstop._internal.guards.shared_windows import SharedWindows
 from loopstop._internal.guards.windows import Windows
 from loopstop._internal.journal import Journal
 from loopstop._internal.link import Link
@@ -61,6 +62,7 @@ class Runtime:
             except RuntimeError as error:
                 # Early Python 3.12 starts no thread once the main one has ended.
                 warn_once("server", f"Loopstop cannot use its server: {error}.")
+        self.shared_windows = SharedWindows(settings, self.link, process)
         signing.use_key(settings.privacy.key)
         export = Export(settings.privacy, sinks)
         self.journal = Journal(self.lock, resource, export.send, enforce=not settings.observe)

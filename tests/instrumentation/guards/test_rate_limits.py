@@ -187,6 +187,8 @@ def test_code_that_spins_on_a_refusal_is_stopped_and_code_that_pauses_or_moves_o
         ({"max_calls": 1, "per_seconds": float("nan")}, "per_seconds must be"),
         ({"max_calls": 1, "on_limit": "drop"}, "on_limit must be"),
         ({"per_seconds": 1}, "need max_calls"),
+        ({"shared": True}, "needs max_calls"),
+        ({"max_calls": 1, "shared": "no"}, "shared must be"),
     ],
 )
 def test_a_limit_that_cannot_work_is_refused_at_once(limit, cause):

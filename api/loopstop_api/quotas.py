@@ -1,0 +1,31 @@
+"""The route at which agents ask for their turn under a shared rate limit. It touches no disk."""
+
+import asyncio
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Body
+
+from loopstop_detection.quotas import MOST_AT_ONCE, QuotaAnswer, QuotaRequest
+from loopstop_processor.quotas import Quotas
+
+_BETWEEN_PAUSES = 16
+
+
+def routes() -> APIRouter:
+    router, quotas = APIRouter(prefix="/api/v1", tags=["control"]), Quotas()
+
+    @router.post("/quotas")
+    async def ask_for_turns(
+        requests: Annotated[list[QuotaRequest], Body(max_length=MOST_AT_ONCE)],
+    ) -> list[QuotaAnswer]:
+        """Count tool calls against limits that all processes share. Each request has an answer, in order."""
+        answers = []
+        for request in requests:
+            answers.append(quotas.ask(request, time.monotonic()))
+            if len(answers) % _BETWEEN_PAUSES == 0:
+                # Orders go out on this loop too.
+                await asyncio.sleep(0)
+        return answers
+
+    return router
