@@ -131,7 +131,8 @@ def _check_settings(url: str | None) -> Iterator[_Gap]:
     except ValueError as error:
         yield _Gap(f"The settings cannot be used: {error}.", "correct it; `env | grep ^LOOPSTOP_` lists them")
         return
-    print(f"Policy: {printable(os.environ.get('LOOPSTOP_POLICY') or 'default')}")
+    not_given = "the server's, or else default" if settings.url else "default"
+    print(f"Policy: {printable(os.environ.get('LOOPSTOP_POLICY') or not_given)}")
     print(f"Privacy: {settings.privacy.mode}")
     if settings.observes():
         fix = "unset LOOPSTOP_OBSERVE" if settings.observe else 'set mode = "enforce" in the policy'

@@ -11,7 +11,7 @@ import typer
 
 import loopstop
 from loopstop._internal import lifecycle
-from loopstop_cli.terminal import Failure, PolicyOption, complain
+from loopstop_cli.terminal import Failure, complain
 
 _BOOTSTRAP = Path(loopstop.__file__).parent / "_internal" / "bootstrap"
 
@@ -19,7 +19,14 @@ _BOOTSTRAP = Path(loopstop.__file__).parent / "_internal" / "bootstrap"
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
     observe: Annotated[bool, typer.Option("--observe", help="Report loops, but stop none.")] = False,
-    policy: PolicyOption = "default",
+    policy: Annotated[
+        str | None,
+        typer.Option(
+            envvar="LOOPSTOP_POLICY",
+            metavar="NAME|FILE",
+            help="A preset or a TOML file. [default: the server's policy, or else `default`]",
+        ),
+    ] = None,
     record: Annotated[
         Path | None,
         typer.Option(
@@ -68,7 +75,7 @@ def run(
 
     passed_on = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOTSTRAP), os.environ.get("PYTHONPATH")])),
-        "LOOPSTOP_POLICY": policy if policy in PRESETS else str(Path(policy).absolute()),
+        "LOOPSTOP_POLICY": str(Path(policy).absolute()) if policy and policy not in PRESETS else policy,
         "LOOPSTOP_OBSERVE": "1" if observe else None,
         "LOOPSTOP_RECORD": str(settings.record) if settings.record else None,
         "LOOPSTOP_URL": url,

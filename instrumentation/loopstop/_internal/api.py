@@ -41,7 +41,7 @@ def init(
     Args:
         url: The server, or "off". By default, the one at 127.0.0.1:4318 is used if it is there.
         token: The server's token.
-        policy: A preset's name or a TOML file.
+        policy: A preset's name or a TOML file. With none, the server's is followed, or else `default`.
         service: This program's name in reports and orders. By default, the script's name.
         observe: Report loops but stop none. An operator's order still holds.
         record: A file to add spans to, for `loopstop analyze`.

@@ -31,6 +31,11 @@ class Conversations:
         self._kept_replies: Recent[str, Message] = Recent(MAX_IDLE)
         self.askers = Askers(MAX_IDLE)
 
+    def follow(self, policy: Policy) -> None:
+        self._policy = policy
+        for session in list(self._sessions.values()):
+            session.follow(policy)
+
     def holds(self, session_id: str) -> bool:
         return session_id in self._sessions
 

@@ -22,7 +22,12 @@ _SPAN_OVERHEAD_BYTES = 2048
 
 class Link:
     def __init__(
-        self, settings: Settings, process: str, holds_session: Callable[[str], bool], parent: "Link | None"
+        self,
+        settings: Settings,
+        process: str,
+        holds_session: Callable[[str], bool],
+        parent: "Link | None",
+        on_policy: Callable[[object], None],
     ) -> None:
         assert settings.url
         self._settings = settings
@@ -38,6 +43,7 @@ class Link:
         self._acknowledgements: Outbox[Acknowledgement] = Outbox(
             "acknowledgements", self._send_acknowledgements
         )
+        self.feed.on_policy = on_policy
         self.feed.start(parent.feed if parent else None)
 
     def send(self, outgoing: Outgoing) -> None:

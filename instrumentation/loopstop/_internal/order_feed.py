@@ -33,6 +33,7 @@ class OrderFeed:
         self.tried = threading.Event()
         self.connected = False
         self.ever_connected = False
+        self.on_policy: Callable[[object], None] = lambda _: None
         self._client = client
         self._on_order = on_order
         self._on_trouble = on_trouble
@@ -102,6 +103,8 @@ class OrderFeed:
                 name = value.decode()
             elif field == b"data" and name in ("standing", "order", "release"):
                 yield name, orjson.loads(value)
+            elif field == b"data" and name == "policy":
+                self.on_policy(orjson.loads(value))
             elif line.startswith(b":"):
                 with self._lock:
                     self._orders.current(self._now())

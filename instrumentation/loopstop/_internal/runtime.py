@@ -13,7 +13,7 @@ from opentelemetry.sdk.resources import Resource
 from loopstop._internal import recording, signing, tracing
 from loopstop._internal.belonging import current_scope
 from loopstop._internal.conversations import Conversations
-from loopstop._internal.errors import warn_once
+from loopstop._internal.errors import shielded, warn_once
 from loopstop._internal.gate import Gate
 from loopstop._internal.guards.shared_windows import SharedWindows
 from loopstop._internal.guards.windows import Windows
@@ -37,14 +37,18 @@ class Runtime:
         self.conversations: Conversations = (
             parent.conversations if parent else Conversations(settings.policy, settings.service)
         )
+        # A fork may have come halfway through a change.
+        self.conversations.follow(settings.policy)
         self.windows = Windows()
         self.runs: Runs = parent.runs if parent else Runs()
         self._put_off: deque[Callable[[], None]] = deque()
         process = f"{socket.gethostname()}:{os.getpid()}:{new_id()[:4]}"
+        # The resource outlasts the server's policy, whose mode the server knows anyway.
+        observes = settings.observes() if settings.own_policy else settings.observe
         about = {
             "service.name": settings.service,
             "service.instance.id": process,
-            stamps.MODE: "observe" if settings.observes() else "enforce",
+            stamps.MODE: "observe" if observes else "enforce",
         }
         try:
             resource = Resource.create(about)
@@ -57,7 +61,13 @@ class Runtime:
             sinks.append(partial(recording.append, settings.record))
         if settings.url:
             try:
-                self.link = Link(settings, process, self.conversations.holds, parent.link if parent else None)
+                self.link = Link(
+                    settings,
+                    process,
+                    self.conversations.holds,
+                    parent.link if parent else None,
+                    self._hear_policy,
+                )
                 sinks.append(self.link.send)
             except RuntimeError as error:
                 # Early Python 3.12 starts no thread once the main one has ended.
@@ -92,6 +102,12 @@ class Runtime:
     def catch_up(self) -> None:
         while self._put_off:
             self._put_off.popleft()()
+
+    def _hear_policy(self, event: object) -> None:
+        if self.settings.own_policy is None:
+            with shielded("taking up the server's policy"), self.lock:
+                self.settings.followed.hear(event)
+                self.conversations.follow(self.settings.policy)
 
     def leave_parent(self) -> None:
         """The first thing to happen in a forked child, where no other thread runs."""

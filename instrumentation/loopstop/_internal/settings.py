@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from loopstop._internal.carriers.peers import Peers
+from loopstop._internal.following import Followed
 from loopstop._internal.lifecycle import flag
 from loopstop_detection.policy import PRESETS, Policy, PolicyError, parse_policy
 
@@ -31,7 +32,8 @@ class Privacy:
 
 @dataclass(frozen=True)
 class Settings:
-    policy: Policy
+    # None means that it follows the server's.
+    own_policy: Policy | None
     service: str
     observe: bool = False
     # None means no server at all.
@@ -43,6 +45,12 @@ class Settings:
     fail_closed: bool = False
     privacy: Privacy = Privacy()
     peers: Peers = field(default_factory=Peers)
+    followed: Followed = field(default_factory=Followed, compare=False)
+
+    @property
+    def policy(self) -> Policy:
+        """The one in force. It may change at any time, so read it at each use."""
+        return self.own_policy or self.followed.policy
 
     def observes(self, agent: str = "") -> bool:
         return self.observe or self.policy.rules(self.service, agent).mode == "observe"
@@ -64,8 +72,9 @@ def read_settings(
     """Raises ValueError, with a message for the user, for a setting that cannot work."""
     url = url or os.environ.get("LOOPSTOP_URL")
     record = record or os.environ.get("LOOPSTOP_RECORD")
+    policy = policy or os.environ.get("LOOPSTOP_POLICY")
     return Settings(
-        policy=load_policy(policy or os.environ.get("LOOPSTOP_POLICY") or "default"),
+        own_policy=load_policy(policy) if policy else None,
         observe=flag("LOOPSTOP_OBSERVE") if observe is None else observe,
         service=service or os.environ.get("OTEL_SERVICE_NAME") or _service_of_program(),
         url=None if url == NO_SERVER else checked_url(url or DEFAULT_URL),

@@ -63,6 +63,13 @@ class LocalSession:
         self.era: object = None
         self.news = 0
 
+    def follow(self, policy: Policy) -> None:
+        self.engine.follow(policy)
+        self.prompts.pause_ns = policy.pacing.seconds * 1e9
+        self.lookout = (self.lookout or Lookout(policy)) if "warn_model" in policy.guards_in_use else None
+        if self.lookout:
+            self.lookout.follow(policy)
+
     def note_traced(self, call_id: str) -> None:
         if call_id:
             self.traced_calls[call_id] = None
