@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from loopstop_detection.rules import Mode
+from loopstop_detection.rules import Mode, Pause
 
 
 class Action(StrEnum):
@@ -38,6 +38,7 @@ class Finding(BaseModel):
     runs: tuple[str, ...] = Field(description="The runs that took part. None means the whole session.")
     mode: Mode = Field(description="Whether the policy has its action enforced, or only reported.")
     policy: str = Field(description="The hash of the policy that it was made under.")
+    pause: Pause | None = Field(None, description="If its action is to pause: for how long, and what then.")
 
     @property
     def stops(self) -> bool:

@@ -111,6 +111,7 @@ class Judge:
             runs=runs,
             mode=rules.mode,
             policy=self._policy.hash,
+            pause=rules.pause if action is Action.PAUSE else None,
         )
 
     def mark(self, step: Step) -> Mark:

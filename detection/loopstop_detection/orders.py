@@ -1,11 +1,17 @@
 """The shape of an order, and what a set of them means for some work."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
+from loopstop_detection.findings import Finding
 from loopstop_detection.matches import Match, Subject
+from loopstop_detection.rules import Pause
+from loopstop_detection.text import digest
+
+# Long enough to reach an agent that is in a slow call, or has to reconnect first.
+DETECTOR_ORDER_SECONDS = 3600
 
 # An agent passes over an order whose effect it does not know.
 Effect = Literal["kill", "pause", "block", "exempt"]
@@ -50,12 +56,37 @@ class Order(BaseModel):
         return self.match.fits(subject) and (not self.runs or not subject.run or subject.run in self.runs)
 
 
+def pause_for(session: str, finding: Finding, token: str, now: datetime) -> Order:
+    """Agent and server each make this order, under one id, so that one approval lifts both.
+
+    It holds the whole session, since each item of a fan-out may be a run of its own.
+    """
+    terms = finding.pause or Pause()
+    waits_until = now + timedelta(seconds=terms.seconds)
+    return Order(
+        id=f"{digest(session, finding.id, token):016x}",
+        effect="pause",
+        match=Match(session=session),
+        reason=finding.message,
+        author=f"detector:{finding.detector}",
+        created_at=now,
+        expires_at=waits_until + timedelta(seconds=DETECTOR_ORDER_SECONDS if terms.then == "kill" else 0),
+        waits_until=waits_until,
+        detector=finding.detector,
+        finding=finding.id,
+        token=token or None,
+    )
+
+
 class StandingOrders:
     """A set of orders that stays quick to ask when thousands of them each name one session."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, Order] = {}
         self._by_session: dict[str | None, dict[str, Order]] = {}
+
+    def __contains__(self, order_id: str) -> bool:
+        return order_id in self._by_id
 
     def add(self, order: Order) -> None:
         self._by_id[order.id] = order

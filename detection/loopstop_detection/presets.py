@@ -24,6 +24,7 @@ CHANGES: Mapping[str, dict[str, Any]] = {
             },
             "user": {"sessions": 3},
         },
+        "breaker": {"share": 0},
         "guards": {"sanitise": True},
     },
     "tight": {
@@ -34,5 +35,6 @@ CHANGES: Mapping[str, dict[str, Any]] = {
             "tension": {"action": "kill", "over": 0.7},
         },
         "budgets": {"run": {"retries": 3, "steps": 10, "seconds": 300}},
+        "breaker": {"share": 0},
     },
 }

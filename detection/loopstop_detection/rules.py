@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 Response = Literal["off", "warn", "pause", "kill"]
 Mode = Literal["enforce", "observe"]
 OnLimit = Literal["wait", "raise"]
+AfterPause = Literal["kill", "resume"]
 Language = Literal["en", "fr", "zh"]
 
 # TOML has no null, so a limit that does not apply is written "off".
@@ -165,6 +166,18 @@ class RateLimit(Section):
     local_calls: Annotated[Annotated[int, Field(ge=1)] | None, _FROM_OFF, _TO_OFF] = None
 
 
+class Pause(Section):
+    seconds: float = Field(600, gt=0, le=604_800)
+    then: AfterPause = "kill"
+
+
+class Breaker(Section):
+    kills: Annotated[Annotated[int, Field(ge=1, le=500)] | None, _FROM_OFF, _TO_OFF] = 5
+    seconds: float = Field(300, gt=0, le=604_800)
+    share: float = Field(0.5, ge=0, lt=1)
+    cooldown_seconds: float = Field(60, gt=0, le=604_800)
+
+
 class Guards(Section):
     sanitise: bool = False
     warn_model: bool = False
@@ -181,6 +194,8 @@ class Rules(Section):
     detectors: Detectors = Detectors()
     budgets: Budgets = Budgets()
     rate_limit: RateLimit = RateLimit()
+    pause: Pause = Pause()
+    breaker: Breaker = Breaker()
     guards: Guards = Guards()
 
 

@@ -59,6 +59,8 @@ class Step:
 
     service: str = ""
     process: str = ""
+    # The name of the agent's token that it was sent with. The server sets this.
+    token: str = ""
     instrumentor: str = ""
     # Those whose spans of the same call were merged into this step.
     other_instrumentors: tuple[str, ...] = ()
@@ -150,6 +152,7 @@ class Step:
             start_ns=self.start_ns,
             end_ns=self.start_ns,
             service=self.service,
+            token=self.token,
             agent=self.agent,
             stamp=self.stamp,
         )

@@ -44,7 +44,7 @@ class Client:
                 response = self._http.request(
                     method,
                     self.url + path,
-                    timeout=(_CONNECT_SECONDS, seconds),
+                    timeout=(min(_CONNECT_SECONDS, seconds), seconds),
                     allow_redirects=False,
                     **options,
                 )
@@ -61,6 +61,9 @@ class Client:
             with response:
                 raise ServerError(self._complaint(response), response.status_code)
         return response
+
+    def close(self) -> None:
+        self._http.close()
 
     def _complaint(self, response: requests.Response) -> str:
         try:

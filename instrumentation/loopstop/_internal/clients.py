@@ -19,7 +19,9 @@ from wrapt import wrap_function_wrapper
 from loopstop._internal import lifecycle, streams
 from loopstop._internal.errors import shielded
 from loopstop._internal.formats import Body, Format, parsed
+from loopstop._internal.gate import OnLoop
 from loopstop._internal.guards.rewriting import rewritten
+from loopstop._internal.holds import Held
 from loopstop._internal.model_call import ModelCall
 
 # By the end of their paths. Those with no format cost money too, and are gated but not traced.
@@ -36,6 +38,7 @@ class _Exchange:
     awaited: bool
     model: str
     call: ModelCall | None = None
+    admitted: bool = False
     responded: bool = False
     waits: ExitStack = field(default_factory=ExitStack)
 
@@ -84,7 +87,9 @@ def _send(library: str, endpoints: Endpoints, wrapped: Any, _: Any, args: Any, k
     if (exchange := _recognise(library, endpoints, args, kwargs, awaited=False)) is None:
         return wrapped(*args, **kwargs)
     with _under_way(exchange):
-        return wrapped(*args, **kwargs)
+        response = wrapped(*args, **kwargs)
+    _hand_over(exchange)
+    return response
 
 
 async def _send_async(
@@ -94,7 +99,22 @@ async def _send_async(
         return await wrapped(*args, **kwargs)
     await lifecycle.await_orders()
     with _under_way(exchange):
-        return await wrapped(*args, **kwargs)
+        while True:
+            try:
+                response = await wrapped(*args, **kwargs)
+                break
+            except Held:
+                await _await_leave(exchange)
+    if exchange.call and exchange.call.is_over:
+        await _await_leave(exchange)
+    _hand_over(exchange)
+    return response
+
+
+async def _await_leave(exchange: _Exchange) -> None:
+    with shielded("waiting for an approval"):
+        runtime = exchange.call.runtime if exchange.call else lifecycle.runtime()
+        await runtime.gate.await_leave(exchange.call.conversation if exchange.call else runtime.working_for())
 
 
 def _recognise(library: str, endpoints: Endpoints, args: Any, kwargs: Any, awaited: bool) -> _Exchange | None:
@@ -128,6 +148,9 @@ def _under_way(exchange: _Exchange) -> Iterator[None]:
         raise
     finally:
         _exchange.set(outer)
+
+
+def _hand_over(exchange: _Exchange) -> None:
     if exchange.call and exchange.call.is_over:
         # A reply that comes after a kill is withheld, so that its tools do not run.
         exchange.call.admit()
@@ -139,10 +162,9 @@ def _attempt(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if exchange := _exchange.get():
         with shielded("reading a request"):
             # Middleware may follow a reply with a request of its own.
-            if exchange.call and not exchange.responded:
-                exchange.call.check()
-            else:
+            if exchange.call is None or exchange.responded:
                 _open(exchange, request)
+            _admit(exchange)
         with shielded("rewriting a request"):
             if (
                 exchange.call
@@ -162,17 +184,27 @@ def _rebuilt(build: Any, args: Any, kwargs: dict[str, Any], body: Body) -> Any:
 
 
 def _open(exchange: _Exchange, http_request: Any) -> None:
-    runtime = lifecycle.runtime()
     if exchange.format is None:
-        runtime.gate.check(runtime.working_for())
         return
     request = exchange.format.read_request(parsed(http_request.content))
     request.model, request.provider = request.model or exchange.model, exchange.provider
     request.host, request.newest = http_request.url.host, _newest.get()
-    exchange.call, exchange.responded = ModelCall(runtime, request), False
-    exchange.call.admit()
-    if exchange.awaited:
-        exchange.waits.enter_context(exchange.call.cut_off())
+    exchange.call, exchange.responded = ModelCall(lifecycle.runtime(), request), False
+    exchange.admitted = False
+
+
+def _admit(exchange: _Exchange) -> None:
+    on_loop: OnLoop = "defer" if exchange.awaited else "refuse"
+    if exchange.call is None:
+        runtime = lifecycle.runtime()
+        runtime.gate.admit(runtime.working_for(), on_loop)
+    elif exchange.admitted:
+        exchange.call.check()
+    else:
+        exchange.call.admit(on_loop)
+        exchange.admitted = True
+        if exchange.awaited:
+            exchange.waits.enter_context(exchange.call.cut_off())
 
 
 def _receive(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -34,7 +34,7 @@ class FrameworkModelCall:
             if not lifecycle.is_disabled():
                 self._runtime = lifecycle.runtime()
                 self._conversation = self._runtime.working_for() or self._continued(self._runtime)
-        self.check()
+                self._runtime.gate.admit(self._conversation)
 
     @property
     def is_traced(self) -> bool:

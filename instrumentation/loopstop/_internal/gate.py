@@ -5,17 +5,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from loopstop._internal.belonging import current_scope
 from loopstop._internal.errors import AgentKilled, Unwind, kill_for, logger, shielded
+from loopstop._internal.holds import Held, Holds, is_on_a_loop, would_block_a_loop
 from loopstop._internal.journal import Journal
 from loopstop._internal.link import Link
 from loopstop._internal.settings import Settings
 from loopstop._internal.work import Conversation
 from loopstop_detection import stamps
-from loopstop_detection.findings import Stop
+from loopstop_detection.findings import Finding, Stop
 from loopstop_detection.matches import Subject
+from loopstop_detection.orders import Order
 from loopstop_detection.recent import Recent
 from loopstop_detection.text import printable
 
@@ -24,12 +26,15 @@ REFUSALS_BEFORE_UNWIND = 10
 _STOPS_A_SECOND = 20
 
 OnKill = Callable[[AgentKilled], None]
+# What becomes of paused work on an event loop, where waiting would hold up the host.
+OnLoop = Literal["pass", "defer", "refuse"]
 
 
 class Gate:
     def __init__(
         self,
         settings: Settings,
+        process: Subject,
         lock: threading.RLock,
         journal: Journal,
         link: Link | None,
@@ -39,6 +44,8 @@ class Gate:
         self._lock = lock
         self._journal = journal
         self._link = link
+        self._process = process
+        self._holds = Holds(link, self._obeys) if link else None
         self._owns_process = owns_process
         self._refused: Recent[tuple[int, str], int] = Recent(16)
         self._watches: dict[OnKill, Conversation | None] = {}
@@ -63,6 +70,36 @@ class Gate:
         if killed:
             self.refuse(conversation, killed)
 
+    def admit(self, conversation: Conversation | None, on_loop: OnLoop = "pass") -> None:
+        """Like `check`, for a call that is about to start. It also waits out a pause, and minds breakers."""
+        self.check(conversation)
+        if self._holds:
+            self._mind_breaker(self._holds, conversation, on_loop)
+            self._mind_pause(self._holds, conversation, on_loop)
+        if conversation:
+            with self._lock:
+                conversation.is_refused = False
+                conversation.session.admitted[conversation.agent_path[-1]] = None
+
+    async def await_leave(self, conversation: Conversation | None) -> None:
+        """Do the waiting that `admit` would, so that it finds none left."""
+        subject = self._subject(conversation)
+        if self._holds and _is_new(conversation) and self._holds.has_to_ask(subject) and is_on_a_loop():
+            await asyncio.get_running_loop().run_in_executor(None, self._holds.ask, subject)
+        await self.await_approval(conversation)
+
+    async def await_approval(self, conversation: Conversation | None) -> None:
+        if self._holds and self._holds.pause(subject := self._subject(conversation)):
+            await self._holds.wait_async(subject)
+            _resume(conversation)
+
+    def pause(self, conversation: Conversation, finding: Finding) -> bool:
+        """Returns False if there is no server for anyone to approve it on."""
+        if self._link and self._link.feed.ever_connected:
+            self._link.feed.pause(conversation.session.id, finding)
+            return True
+        return False
+
     def refuse(self, conversation: Conversation | None, killed: AgentKilled) -> NoReturn:
         self._tell(conversation, killed)
         scope = current_scope.get()
@@ -78,7 +115,7 @@ class Gate:
 
     def spares(self, conversation: Conversation) -> bool:
         """Whether an operator has exempted this work from what detectors and budgets find."""
-        return bool(self._link and self._link.feed.spares(conversation.subject(self._settings.service)))
+        return bool(self._link and self._link.feed.spares(self._subject(conversation)))
 
     def refusal(self, conversation: Conversation | None) -> AgentKilled | None:
         """Like `check`, for a caller that raises the kill itself."""
@@ -105,6 +142,40 @@ class Gate:
         with self._lock:
             for on_kill in list(self._watches):
                 self._alert(on_kill)
+        if self._holds:
+            self._holds.wake()
+
+    def _mind_breaker(self, holds: Holds, conversation: Conversation | None, on_loop: OnLoop) -> None:
+        if not _is_new(conversation):
+            return
+        subject = self._subject(conversation)
+        if on_loop == "defer" and is_on_a_loop() and holds.has_to_ask(subject):
+            raise Held
+        holds.ask(subject)
+        if order := holds.breaker(subject):
+            self.refuse(conversation, AgentKilled(order.reason, session_id=subject.session, order=order))
+
+    def _mind_pause(self, holds: Holds, conversation: Conversation | None, on_loop: OnLoop) -> None:
+        subject = self._subject(conversation)
+        if (order := holds.pause(subject)) is None:
+            return
+        if on_loop == "defer" and is_on_a_loop():
+            raise Held
+        if on_loop != "defer" and not would_block_a_loop():
+            holds.wait(subject)
+            _resume(conversation)
+            self.check(conversation)
+        elif on_loop != "pass":
+            reason = f"it is paused, and this call cannot wait without blocking an event loop: {order.reason}"
+            self.refuse(conversation, AgentKilled(printable(reason), session_id=subject.session, order=order))
+
+    def _subject(self, conversation: Conversation | None) -> Subject:
+        process = self._link.subject() if self._link else self._process
+        return conversation.subject(process) if conversation else process
+
+    def _obeys(self, order: Order, subject: Subject) -> bool:
+        # Observing is about loops. A person's order holds whatever the mode.
+        return order.detector is None or not self._settings.observes(subject.agent)
 
     def _alert(self, on_kill: OnKill) -> None:
         with shielded("cutting off a call"):
@@ -123,18 +194,13 @@ class Gate:
             logger.warning("%s", killed)
 
     def _verdict(self, conversation: Conversation | None) -> AgentKilled | None:
-        service = self._settings.service
-        subject = (
-            conversation.subject(service) if conversation else Subject(agent_path=(service,), service=service)
-        )
+        subject = self._subject(conversation)
         finding = conversation.session.kill_on(conversation.run) if conversation else None
         if conversation and finding and not self.spares(conversation):
             return kill_for(finding)(finding.message, session_id=subject.session, finding=finding)
         for order in self._link.feed.reaching(subject) if self._link else ():
-            # Observing is about loops. A person's order holds whatever the mode.
-            if order.detector is None or not self._settings.observes(subject.agent_path[-1]):
-                by = "" if order.detector else f" (ordered by {order.author})"
-                return kill_for(order)(printable(order.reason + by), session_id=subject.session, order=order)
+            if self._obeys(order, subject):
+                return kill_for(order)(_reason_for(order), session_id=subject.session, order=order)
         if self._settings.fail_closed and not (self._link and self._link.feed.connected):
             return AgentKilled("its server is away, and it is set to fail closed", session_id=subject.session)
         return None
@@ -146,6 +212,8 @@ class Gate:
         if killed.finding or killed.order:
             conversation.stops += not conversation.refusals
             conversation.refusals += 1
+            conversation.is_refused = True
+            session.admitted.pop(conversation.agent_path[-1], None)
         session.last_refusal, session.active_ns = killed.reason, time.time_ns()
         if conversation.prompt and (killed.finding or (killed.order and killed.order.finding)):
             session.refused_runs[conversation.prompt] = conversation.run
@@ -171,3 +239,19 @@ class Gate:
     def _acknowledge(self, killed: AgentKilled) -> None:
         if self._link and killed.order:
             self._link.acknowledge(killed.order, "stopped", killed.session_id)
+
+
+def _is_new(conversation: Conversation | None) -> bool:
+    return conversation is not None and conversation.agent_path[-1] not in conversation.session.admitted
+
+
+def _resume(conversation: Conversation | None) -> None:
+    """A wait for a person is not the kind of pause after which a prompt starts a new run."""
+    if conversation:
+        conversation.session.active_ns = conversation.session.resumed_ns = time.time_ns()
+
+
+def _reason_for(order: Order) -> str:
+    by = "" if order.detector else f" (ordered by {order.author})"
+    unapproved = ", and its pause was not approved in time" if order.effect == "pause" else ""
+    return printable(f"{order.reason}{by}{unapproved}")

@@ -35,6 +35,7 @@ class Journal:
         self._waiting: deque[tuple[Conversation, str, ReadableSpan]] = deque()
         self._writing = False
         self.on_kill: Callable[[], None] = lambda: None
+        self.pause: Callable[[Conversation, Finding], bool] = lambda *_: False
         self.spares: Callable[[Conversation], bool] = lambda _: False
 
     def add(self, conversation: Conversation, run: str, span: ReadableSpan) -> None:
@@ -119,7 +120,11 @@ class Journal:
     def _found(self, conversation: Conversation, finding: Finding) -> None:
         session = conversation.session
         stops = self._enforce and finding.stops and not self.spares(conversation)
-        if stops:
+        is_paused = stops and finding.pause is not None and self.pause(conversation, finding)
+        if finding.pause and not is_paused:
+            # Nobody could approve it, so its time is up at once.
+            stops &= finding.pause.then == "kill"
+        if stops and not is_paused:
             session.latch(finding)
             self.on_kill()
         if finding.id in session.told:

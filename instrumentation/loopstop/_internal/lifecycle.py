@@ -45,10 +45,10 @@ def own_process() -> None:
 
 
 async def await_orders() -> None:
-    """Called before a gate on an event loop, which the gate's own wait would hold up."""
+    """Called before a gate on an event loop, which the gate's own waits would hold up."""
     with shielded("waiting for orders"):
         if not is_disabled():
-            await runtime().gate.await_orders_async()
+            await runtime().await_orders()
 
 
 def configure(settings: "Settings") -> None:

@@ -1,7 +1,9 @@
 """All that passes between this process and the server: spans out, orders in, acknowledgements out."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
 from typing import Any, Literal
 
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
@@ -12,8 +14,10 @@ from loopstop._internal.order_feed import OrderFeed
 from loopstop._internal.outbox import Outbox
 from loopstop._internal.privacy.export import Outgoing
 from loopstop._internal.settings import Settings
+from loopstop_detection.matches import Subject, as_word
 from loopstop_detection.orders import Order
-from loopstop_detection.presence import Acknowledgement
+from loopstop_detection.presence import Acknowledgement, Presence, Work
+from loopstop_detection.text import encodable
 
 FIRST_WAIT_SECONDS = 1.0
 _ACKNOWLEDGEMENT_BYTES = 1024
@@ -22,29 +26,63 @@ _SPAN_OVERHEAD_BYTES = 2048
 
 class Link:
     def __init__(
-        self,
-        settings: Settings,
-        process: str,
-        holds_session: Callable[[str], bool],
-        parent: "Link | None",
-        on_policy: Callable[[object], None],
+        self, settings: Settings, process: str, subject: Subject, holds_session: Callable[[str], bool]
     ) -> None:
+        """`subject` is the process as an order sees it. Nothing is heard until `feed` is started."""
         assert settings.url
         self._settings = settings
         self._process = process
+        self._subject = subject
         self._holds_session = holds_session
         self._wait_until: float | None = None
-        self.on_order: Callable[[], None] = lambda: None
+        self.on_change: Callable[[list[Order]], None] = lambda _: None
         # A connection and a thread each, so that no order or acknowledgement queues behind spans.
         self._span_client = Client(settings.url, settings.token)
         self._control_client = Client(settings.url, settings.token)
-        self.feed: OrderFeed = OrderFeed(Client(settings.url, settings.token), self._received, self._report)
+        self._presence_client = Client(settings.url, settings.token)
+        self.feed: OrderFeed = OrderFeed(
+            Client(settings.url, settings.token), process, lambda orders: self.on_change(orders), self._report
+        )
         self._spans: Outbox[Outgoing] = Outbox("spans for the server", self._send_spans)
         self._acknowledgements: Outbox[Acknowledgement] = Outbox(
             "acknowledgements", self._send_acknowledgements
         )
-        self.feed.on_policy = on_policy
-        self.feed.start(parent.feed if parent else None)
+
+    def subject(self) -> Subject:
+        if self._subject.token != self.feed.token:
+            self._subject = replace(self._subject, token=self.feed.token)
+        return self._subject
+
+    def is_concerned(self, order: Order) -> bool:
+        """Whether the server is to hear that this process holds the order, even if it reaches no work yet."""
+        match = order.match
+        return match.fits_process(self._subject) and (not match.session or self._holds_session(match.session))
+
+    def present(self, work: Sequence[Work], leaving: bool) -> bool:
+        """For one thread. Returns False if it should be tried again."""
+        resource = {encodable(key): encodable(as_word(v)) for key, v in self._subject.resource.items()}
+        presence = Presence(
+            process=self._process,
+            service=encodable(self._subject.service),
+            resource=resource,
+            work=tuple(work),
+            leaving=leaving,
+        )
+        return self._post(self._presence_client, "/api/v1/presence", json=presence.model_dump())
+
+    def may_start(self, subject: Subject) -> bool:
+        """Ask the server, for a second at most. With no answer, the order that made us ask holds."""
+        asked = {"session": subject.session, "agent": subject.agent, "service": subject.service}
+        try:
+            if self.feed.connected:
+                client = Client(self._control_client.url, self._settings.token)
+                params = asked | {"run": subject.run}
+                with closing(client):
+                    answer = client.request("GET", "/api/v1/check", FIRST_WAIT_SECONDS, params=params).json()
+                return answer["allow"] is True
+        except (ServerError, ValueError) as error:
+            self._report(str(error))
+        return False
 
     def send(self, outgoing: Outgoing) -> None:
         self._spans.put(outgoing, outgoing.characters() + _SPAN_OVERHEAD_BYTES)
@@ -56,13 +94,16 @@ class Link:
         self._wait_until = self._wait_until or time.monotonic() + FIRST_WAIT_SECONDS
         return max(0, self._wait_until - time.monotonic())
 
-    def acknowledge(self, order: Order, state: Literal["received", "stopped"], session: str = "") -> None:
+    def acknowledge(
+        self, order: Order, state: Literal["received", "waiting", "stopped", "ended"], session: str = ""
+    ) -> None:
         acknowledgement = Acknowledgement(
             order=order.id,
             state=state,
             process=self._process,
             service=self._settings.service,
             session=session,
+            clock_ns=time.time_ns(),
         )
         self._acknowledgements.put(acknowledgement, _ACKNOWLEDGEMENT_BYTES)
 
@@ -74,14 +115,6 @@ class Link:
         if self.feed.ever_connected or self.seconds_to_wait():
             self._acknowledgements.wait(deadline)
             self._spans.wait(deadline)
-
-    def _received(self, order: Order) -> None:
-        match = order.match
-        if match.service in (None, self._settings.service) and (
-            match.session is None or self._holds_session(match.session)
-        ):
-            self.acknowledge(order, "received")
-        self.on_order()
 
     def _send_spans(self, batch: list[Outgoing]) -> bool:
         if self._settings.url_is_default:

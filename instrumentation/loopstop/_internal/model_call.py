@@ -13,6 +13,8 @@ from loopstop._internal.content import tool_attributes
 from loopstop._internal.cut_off import cancelled_by_a_kill
 from loopstop._internal.errors import kill_within, shielded
 from loopstop._internal.exchange import Answer, Request, model_attributes
+from loopstop._internal.gate import OnLoop
+from loopstop._internal.holds import Held
 from loopstop._internal.laps import visit_in
 from loopstop._internal.plain_tools import functions_at_work
 from loopstop._internal.runtime import Runtime
@@ -53,6 +55,8 @@ class ModelCall:
                 visit.note_taker(conversation, (call for call, _ in answers))
             runtime.runs.choose(conversation, prompt, idle_ns, aside=bool(answers))
             conversation.requests += 1
+            conversation.is_asking = True
+            runtime.attend(conversation)
             self._number, self._run = conversation.requests, conversation.run
         lenders.sweep()
         self._parent = conversation.scope.parent if conversation.scope else tracing.host_span()
@@ -64,10 +68,17 @@ class ModelCall:
                 self.runtime.catch_up()
             self.runtime.gate.check(self.conversation)
 
-    def admit(self) -> None:
-        """Like `check`, but after a refusal the conversation waits for this request to be tried again."""
+    def admit(self, on_loop: OnLoop = "pass") -> None:
+        """Waits out a pause. After a refusal the conversation waits for this request to be tried again."""
         try:
             self.check()
+            with shielded("checking for a pause"):
+                self.runtime.gate.admit(self.conversation, on_loop)
+            if not self.is_over:
+                # Time spent waiting for a person is not the model's.
+                self._start_ns = max(self._start_ns, self.conversation.session.resumed_ns)
+        except Held:
+            raise
         except BaseException:
             self.is_over = True
             self.runtime.when_free(self._leave_unanswered)
@@ -154,6 +165,7 @@ class ModelCall:
         if reply and not reply.calls and scope and scope.calls_in_text:
             with shielded("reading a reply"):
                 reply.calls = scope.calls_in_text(reply.text)
+        conversation.is_asking &= conversation.requests != self._number
         self._write_span(answer)
         if answer.reply and conversation.requests == self._number:
             conversation.asked, conversation.said = answer.reply.calls, answer.reply.text.strip()
@@ -173,7 +185,7 @@ class ModelCall:
     def _leave_unanswered(self) -> None:
         conversation, conversations = self.conversation, self.runtime.conversations
         if conversation.requests == self._number:
-            conversation.asked = ()
+            conversation.asked, conversation.is_asking = (), False
             conversation.awaited.clear()
             conversations.leave_unanswered(conversation, self._turn)
 

@@ -14,32 +14,46 @@ from pydantic import ValidationError
 
 from loopstop._internal.client import Client, ServerError
 from loopstop._internal.errors import shielded
+from loopstop_detection.findings import Finding
 from loopstop_detection.matches import Subject
-from loopstop_detection.orders import Order, StandingOrders
+from loopstop_detection.orders import Order, StandingOrders, pause_for
+from loopstop_detection.recent import Recent
 
 # Three missed heartbeats.
 _SILENCE_SECONDS = 30
 _FIRST_RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 4.0
+_PAUSES = 4096
 
 
 class OrderFeed:
     """Holds the orders last heard, which stay in force while the server is away, until they expire."""
 
     def __init__(
-        self, client: Client, on_order: Callable[[Order], None], on_trouble: Callable[[str], None]
+        self,
+        client: Client,
+        process: str,
+        on_change: Callable[[list[Order]], None],
+        on_trouble: Callable[[str], None],
     ) -> None:
+        """`on_change` is given the orders that have come. After a release there are none."""
         # Set when the standing orders have come, or the first try to get them has failed.
         self.tried = threading.Event()
         self.connected = False
         self.ever_connected = False
         self.on_policy: Callable[[object], None] = lambda _: None
+        self.connections = 0
+        # The name that the server knows this agent's token by.
+        self.token = ""
         self._client = client
-        self._on_order = on_order
+        self._process = process
+        self._on_change = on_change
         self._on_trouble = on_trouble
         # A signal handler or a finalizer may come to a gate on the thread that holds it.
         self._lock = threading.RLock()
         self._orders: StandingOrders = StandingOrders()
+        # Every pause met lately, with the order itself if it was made here and the server has yet to send it.
+        self._pauses: Recent[str, Order | None] = Recent(_PAUSES)
         self._server_ahead_seconds: float = 0
         self._closed = threading.Event()
 
@@ -47,6 +61,7 @@ class OrderFeed:
         """`parent` is the feed before a fork, whose orders hold until the server is heard from."""
         if parent:
             self._orders, self._server_ahead_seconds = parent._orders, parent._server_ahead_seconds
+            self._pauses, self.token = parent._pauses, parent.token
         threading.Thread(target=self._run, name="loopstop orders", daemon=True).start()
 
     def close(self) -> None:
@@ -55,6 +70,22 @@ class OrderFeed:
     def reaching(self, subject: Subject) -> list[Order]:
         with self._lock:
             return self._orders.reaching(subject, self._now())
+
+    def holding(self, subject: Subject) -> list[Order]:
+        with self._lock:
+            return self._orders.holding(subject, self._now())
+
+    def stands(self, order: Order) -> bool:
+        with self._lock:
+            return order.id in self._orders and order.stands(self._now())
+
+    def pause(self, session: str, finding: Finding) -> None:
+        """Hold a session at once, without waiting for the server's order. A finding pauses only once."""
+        with self._lock:
+            order = pause_for(session, finding, self.token, self._now())
+            if order.id not in self._pauses:
+                self._pauses[order.id] = order
+                self._orders.add(order)
 
     def spares(self, subject: Subject) -> bool:
         with self._lock:
@@ -81,9 +112,11 @@ class OrderFeed:
     def _listen(self) -> str:
         """Follow the stream for as long as it lasts, and say what ended it."""
         try:
-            with self._client.request("GET", "/api/v1/push", _SILENCE_SECONDS, stream=True) as response:
+            options = {"stream": True, "params": {"process": self._process}}
+            with self._client.request("GET", "/api/v1/push", _SILENCE_SECONDS, **options) as response:
                 if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
                     return f"what answers at {self._client.url} is not Loopstop"
+                self.token = response.headers.get("Loopstop-Token", "")
                 for name, data in self._events(response):
                     self._apply(name, data)
         except ServerError as error:
@@ -119,12 +152,16 @@ class OrderFeed:
             self._server_ahead_seconds = data["now"] - time.time()
             if name == "standing":
                 self._orders = StandingOrders()
+                self.connections += 1
+                for own in filter(None, self._pauses.values()):
+                    self._orders.add(own)
             for order in orders:
+                if order.effect == "pause":
+                    self._pauses[order.id] = None
                 if name == "release":
                     self._orders.remove(order.id)
                 else:
                     self._orders.add(order)
         self.connected = self.ever_connected = True
         self.tried.set()
-        for order in orders if name != "release" else ():
-            self._on_order(order)
+        self._on_change([] if name == "release" else orders)

@@ -11,7 +11,8 @@ from functools import partial
 from opentelemetry.sdk.resources import Resource
 
 from loopstop._internal import recording, signing, tracing
-from loopstop._internal.belonging import current_scope
+from loopstop._internal.attendance import Attendance
+from loopstop._internal.belonging import current_scope, latest_conversation
 from loopstop._internal.conversations import Conversations
 from loopstop._internal.errors import shielded, warn_once
 from loopstop._internal.gate import Gate
@@ -22,8 +23,10 @@ from loopstop._internal.link import Link
 from loopstop._internal.privacy.export import Export, Outgoing
 from loopstop._internal.runs import Runs
 from loopstop._internal.settings import Settings
-from loopstop._internal.work import Conversation, new_id
+from loopstop._internal.work import Conversation, Scope, new_id
 from loopstop_detection import stamps
+from loopstop_detection.matches import Subject, signet
+from loopstop_detection.orders import Order
 
 FLUSH_SECONDS = 2.0
 _LOCK_PATIENCE_SECONDS = 0.25
@@ -55,20 +58,20 @@ class Runtime:
         except RuntimeError:
             # It uses a thread pool, and there are none once the main thread has ended.
             resource = Resource(about)
+        self.signet = signet(resource.attributes)
+        subject = Subject(
+            agent_path=(settings.service,), service=settings.service, resource=resource.attributes
+        )
         self.link: Link | None = None
+        self._attendance: Attendance | None = None
         sinks: list[Callable[[Outgoing], None]] = []
         if settings.record:
             sinks.append(partial(recording.append, settings.record))
         if settings.url:
             try:
-                self.link = Link(
-                    settings,
-                    process,
-                    self.conversations.holds,
-                    parent.link if parent else None,
-                    self._hear_policy,
-                )
-                sinks.append(self.link.send)
+                link = Link(settings, process, subject, self.conversations.holds)
+                self._attendance, self.link = Attendance(link, self.lock), link
+                sinks.append(link.send)
             except RuntimeError as error:
                 # Early Python 3.12 starts no thread once the main one has ended.
                 warn_once("server", f"Loopstop cannot use its server: {error}.")
@@ -76,10 +79,27 @@ class Runtime:
         signing.use_key(settings.privacy.key)
         export = Export(settings.privacy, sinks)
         self.journal = Journal(self.lock, resource, export.send, enforce=not settings.observe)
-        self.gate = Gate(settings, self.lock, self.journal, self.link, owns_process)
+        self.gate = Gate(settings, subject, self.lock, self.journal, self.link, owns_process)
         self.journal.on_kill, self.journal.spares = self.gate.reconsider, self.gate.spares
+        self.journal.pause = self.gate.pause
         if self.link:
-            self.link.on_order = self.gate.reconsider
+            self.link.on_change, self.link.feed.on_policy = self._orders_changed, self._hear_policy
+            self.link.feed.start(parent.link.feed if parent and parent.link else None)
+
+    def attend(self, work: Scope | Conversation) -> None:
+        """Have the server told of this work for as long as it goes on."""
+        if self._attendance:
+            self._attendance.note(work)
+
+    async def await_orders(self) -> None:
+        """Wait for the standing orders, and wait out a pause on the work that is going on here."""
+        await self.gate.await_orders_async()
+        scope, latest = current_scope.get(), latest_conversation.get()
+        if scope and scope.is_at_work() and scope.conversations:
+            await self.gate.await_approval(scope.conversations[-1])
+        # With no block, the last conversation here may be a finished job's.
+        elif scope is None and latest and latest.is_running_tools():
+            await self.gate.await_approval(latest)
 
     def working_for(self) -> Conversation | None:
         """The conversation that a gate here goes by, once the standing orders are in."""
@@ -117,5 +137,15 @@ class Runtime:
     def close(self) -> None:
         """Send what is left, for a short while at most."""
         self.when_free(lambda: None)
-        if self.link:
-            self.link.close(time.monotonic() + FLUSH_SECONDS)
+        deadline = time.monotonic() + FLUSH_SECONDS
+        if self.link and self._attendance:
+            self._attendance.close(deadline - FLUSH_SECONDS * 0.75)
+            self.link.close(deadline)
+
+    def _orders_changed(self, orders: list[Order]) -> None:
+        assert self._attendance
+        # Before any work is cut off, so that it is on the list.
+        if orders:
+            self._attendance.confirm(orders)
+        self.gate.reconsider()
+        self._attendance.report_now()

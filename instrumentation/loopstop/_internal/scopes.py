@@ -36,9 +36,11 @@ def open_block(
     agent = encodable(agent or runtime.settings.service)
     block = Block(owner)
     path = (*outer.agent_path, agent)[-LONGEST_PATH:]
+    user = encodable(user) or outer.user
     scope = Scope(
-        outer.session_id, encodable(user) or outer.user, path, outer.run, None, block, outer.depth + 1
+        outer.session_id, user, path, outer.run, None, block, outer.depth + 1, callers=outer.callers
     )
+    runtime.attend(scope)
 
     def write(span: ReadableSpan) -> None:
         conversation = scope.conversations[-1] if scope.conversations else runtime.conversations.begin(scope)

@@ -124,7 +124,7 @@ class ToolCall:
             conversations = runtime.conversations
             conversation = conversations.askers.of(use.name, use.call_id) or conversations.here(use.name)
         use_loan()
-        runtime.gate.check(conversation)
+        runtime.gate.admit(conversation)
         self.runtime, self.conversation, self._use = runtime, conversation, use
         if conversation is None or (outer and outer.take_wrapper_of(use.name)):
             self.running_tool = outer.running if outer and conversation else None
@@ -161,4 +161,6 @@ class ToolCall:
             tool=use.name,
             wraps_function=use.by_framework,
             running=self.running_tool,
+            callers=conversation.callers,
         )
+        runtime.attend(self._scope)

@@ -4,7 +4,7 @@ import secrets
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from opentelemetry.trace import SpanContext
@@ -51,6 +51,8 @@ class LocalSession:
         self.sequence = 0
         self.run = ""
         self.active_ns = 0
+        # When its last pause ended.
+        self.resumed_ns = 0
         # These are the latch: a run that is in here, or any run of a spent session, is refused from now on.
         self._kills: Recent[str, Finding] = Recent(_RUNS)
         self._spent: Finding | None = None
@@ -60,6 +62,8 @@ class LocalSession:
         # By the digest of their prompts, so that a job cannot slip past its kill by starting over.
         self.refused_runs: Recent[int, str] = Recent(_RUNS)
         self.traced_calls: Recent[str, None] = Recent(_CALLS)
+        # The agents that have passed the gate since the last kill, which a breaker does not take for new.
+        self.admitted: Recent[str, None] = Recent(_RUNS)
         self.era: object = None
         self.news = 0
 
@@ -121,6 +125,18 @@ class Scope:
     wraps_function: bool = False
     tool_is_over: bool = False
     running: "RunningTool | None" = None
+    # The signets of the processes that handed this work down, so that an order on one of them reaches it.
+    callers: tuple[str, ...] = ()
+
+    def subject(self, process: Subject) -> Subject:
+        return replace(
+            process,
+            session=self.session_id,
+            run=self.run,
+            agent_path=self.agent_path,
+            user=self.user,
+            callers=self.callers,
+        )
 
     def is_at_work(self) -> bool:
         return not self.tool_is_over and (self.block is None or self.block.open)
@@ -153,6 +169,9 @@ class Conversation:
     # How many of its runs were refused, one straight after the other.
     stops: int = 0
     requests: int = 0
+    # Whether a request is on its way, and whether the gate's last word was no.
+    is_asking: bool = False
+    is_refused: bool = False
     # The last reply: its span, its time, the tools that it asked for, and those that have run with spans.
     reply_span: SpanContext | None = None
     replied_ns: int = 0
@@ -192,8 +211,15 @@ class Conversation:
     def depth(self) -> int:
         return (self.scope.depth if self.scope else 0) + self.levels_down
 
-    def subject(self, service: str) -> Subject:
-        return Subject(self.session.id, self.run, self.agent_path, service, self.user)
+    @property
+    def callers(self) -> tuple[str, ...]:
+        return self.scope.callers if self.scope else ()
+
+    def subject(self, process: Subject) -> Subject:
+        service, resource, token = process.service, process.resource, process.token
+        return Subject(
+            self.session.id, self.run, self.agent_path, service, self.user, resource, self.callers, token
+        )
 
     def is_running_tools(self) -> bool:
         # A copy, since the caller may not hold the lock.

@@ -6,6 +6,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from loopstop._internal import lifecycle
 from loopstop._internal.adapters import wrap_on_import
 from loopstop._internal.agent_run import Entry, async_entry_point, hand_over
 from loopstop._internal.content import as_text
@@ -80,6 +81,7 @@ async def _call_function(with_metadata: bool, wrapped: Any, _: Any, args: Any, k
     def describe() -> ToolUse:
         return ToolUse(kwargs["function_tool"].name, kwargs["arguments"], kwargs["context"].tool_call_id)
 
+    await lifecycle.await_orders()
     call = ToolCall(describe)
     with call.running(awaited=True):
         outcome = await wrapped(*args, **kwargs)
@@ -110,6 +112,7 @@ async def _act(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         asked = _read([(kwargs.get("call") or kwargs["action"]).tool_call])
         return next((ToolUse(one.name, one.arguments, one.id) for said in asked for one in said.calls), None)
 
+    await lifecycle.await_orders()
     call = ToolCall(describe)
     with call.running(awaited=True):
         item = await wrapped(*args, **kwargs)
@@ -127,6 +130,7 @@ async def _hand_off(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         asked = first.tool_call
         return ToolUse(asked.name, asked.arguments or "{}", asked.call_id, hands_to=first.handoff.agent_name)
 
+    await lifecycle.await_orders()
     call = ToolCall(describe)
     with call.running(awaited=True):
         step = await wrapped(*args, **kwargs)
@@ -137,6 +141,7 @@ async def _hand_off(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 async def _ask(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    await lifecycle.await_orders()
     call = FrameworkModelCall(partial(_read_request, model, args, kwargs))
     with call.inside(awaited=True):
         response = await wrapped(*args, **kwargs)
@@ -145,6 +150,7 @@ async def _ask(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
 
 
 async def _ask_streamed(wrapped: Any, model: Any, args: Any, kwargs: Any) -> AsyncIterator[Any]:
+    await lifecycle.await_orders()
     call = FrameworkModelCall(partial(_read_request, model, args, kwargs))
     async with aclosing(call.streamed(lambda: wrapped(*args, **kwargs))) as events:
         async for event in events:

@@ -78,6 +78,7 @@ async def _call_tool(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         asked = (args[0] if args else kwargs["validated"]).call
         return ToolUse(asked.tool_name, asked.args or "{}", asked.tool_call_id)
 
+    await lifecycle.await_orders()
     library, call = import_module("pydantic_ai"), ToolCall(describe)
     with call.running(awaited=True):
         try:
@@ -109,6 +110,7 @@ def _jsonable(value: object) -> object:
 
 
 async def _ask(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    await lifecycle.await_orders()
     call = FrameworkModelCall(partial(_read_request, model, args, kwargs))
     with call.inside(awaited=True):
         response = await wrapped(*args, **kwargs)
@@ -118,6 +120,7 @@ async def _ask(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
 
 @asynccontextmanager
 async def _ask_streamed(wrapped: Any, model: Any, args: Any, kwargs: Any) -> AsyncIterator[Any]:
+    await lifecycle.await_orders()
     call = FrameworkModelCall(partial(_read_request, model, args, kwargs))
     async with AsyncExitStack() as stack:
         with call.inside(awaited=True):

@@ -19,8 +19,10 @@ from loopstop_detection.findings import Finding
 from loopstop_detection.text import encodable, parse_json, printable
 
 _USER = "loopstop.user.id"
+_CALLERS = "loopstop.callers"
 _KILL = "loopstop.kill"
 _SIGNATURE = "loopstop.signature"
+_MOST_CALLERS = 8
 _LOCK_PATIENCE_SECONDS = 1.0
 _TRACE_CONTEXT = TraceContextTextMapPropagator()
 
@@ -70,6 +72,7 @@ def read(runtime: Runtime, headers: Mapping[str, str]) -> Scope | None:
         members.get(stamps.RUN, ""),
         parent if parent.is_valid else None,
         depth=count(members, stamps.DEPTH) or 0,
+        callers=tuple(filter(None, members.get(_CALLERS, "").split("-")))[:_MOST_CALLERS],
     )
     if _KILL in members and scope.run and not runtime.settings.observes():
         with suppress(ValidationError), runtime.lock:
@@ -82,14 +85,16 @@ def read(runtime: Runtime, headers: Mapping[str, str]) -> Scope | None:
 def taken_up(runtime: Runtime, sender: Scope) -> Scope:
     """This service as the sender's sub-agent. An agent that starts in it stands in its place."""
     path = (*sender.agent_path, encodable(runtime.settings.service))[-LONGEST_PATH:]
-    depth = sender.depth + 1
-    return Scope(sender.session_id, sender.user, path, sender.run, sender.parent, depth=depth, is_team=True)
+    scope = Scope(sender.session_id, sender.user, path, sender.run, sender.parent, is_team=True)
+    scope.depth, scope.callers = sender.depth + 1, sender.callers
+    return scope
 
 
 def _scope_of(conversation: Conversation) -> Scope:
     parent = conversation.reply_span or (conversation.scope.parent if conversation.scope else None)
     session_id, user, path = conversation.session.id, conversation.user, conversation.agent_path
-    return Scope(session_id, user, path, conversation.run, parent, depth=conversation.depth)
+    depth, callers = conversation.depth, conversation.callers
+    return Scope(session_id, user, path, conversation.run, parent, depth=depth, callers=callers)
 
 
 def _write(runtime: Runtime, scope: Scope, conversation: Conversation | None) -> dict[str, str]:
@@ -105,6 +110,7 @@ def _headers(runtime: Runtime, scope: Scope, kill: Finding | None) -> dict[str, 
         _USER: scope.user,
         stamps.DEPTH: str(scope.depth),
         stamps.AGENT_PATH: orjson.dumps(scope.agent_path).decode(),
+        _CALLERS: "-".join(list(dict.fromkeys((*scope.callers, runtime.signet)))[:_MOST_CALLERS]),
         _KILL: kill.model_copy(update={"steps": (), "last_progress": None}).model_dump_json() if kill else "",
     }
     members = {key: value for key, value in values.items() if value}

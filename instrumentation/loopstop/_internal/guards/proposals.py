@@ -23,7 +23,7 @@ def propose(runtime: Runtime, conversation: Conversation, tool: str) -> bool:
     """
     settings, session, agent = runtime.settings, conversation.session, conversation.agent_path[-1]
     rules = settings.policy.rules(settings.service, agent, tool)
-    enforced = not settings.observe and rules.mode == "enforce" and rules.budgets.action in ("kill", "pause")
+    enforced = not settings.observe and rules.mode == "enforce" and rules.budgets.action == "kill"
     if (
         not enforced
         or conversation.awaited[tool] > 0

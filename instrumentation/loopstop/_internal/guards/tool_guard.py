@@ -1,7 +1,6 @@
 """What a `@loopstop.tool` function gets besides the gate: its rate limit, and the sanitiser."""
 
 import asyncio
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -13,6 +12,7 @@ from loopstop._internal.errors import RateLimited, shielded
 from loopstop._internal.guards import quota_line
 from loopstop._internal.guards.limits import Limit
 from loopstop._internal.guards.quota_line import Asked
+from loopstop._internal.holds import is_on_a_loop, would_block_a_loop
 from loopstop._internal.tool_call import ToolCall
 from loopstop_detection import guards
 from loopstop_detection.quotas import ASK_AGAIN_SECONDS
@@ -37,7 +37,7 @@ class ToolGuard:
             self._read_rules(own)
 
     def wait_for_turn(self) -> None:
-        waited, can_wait = False, not _would_block_a_loop()
+        waited, can_wait = False, not would_block_a_loop()
         while True:
             if asked := self._ask(can_wait):
                 self._sleep(quota_line.ANSWER_SECONDS, asked)
@@ -50,7 +50,7 @@ class ToolGuard:
 
     async def await_turn(self) -> None:
         """A kill cancels this wait as it would the tool."""
-        waited, can_wait = False, _is_on_a_loop()
+        waited, can_wait = False, is_on_a_loop()
         while True:
             # Under trio, asking would hold up the loop, so the call is counted here.
             if asked := self._ask(can_wait) if can_wait else None:
@@ -153,16 +153,3 @@ async def _answer_to(asked: Asked) -> None:
         await over.wait()
     finally:
         timer.cancel()
-
-
-def _is_on_a_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _would_block_a_loop() -> bool:
-    # A notebook runs every cell on a loop, and means it to wait.
-    return _is_on_a_loop() and "ipykernel" not in sys.modules
