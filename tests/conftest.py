@@ -38,7 +38,10 @@ def _own_environment():
 
 @pytest.fixture(scope="session")
 def _shared_server(tmp_path_factory):
-    running = Server(tmp_path_factory.mktemp("server")).start()
+    folder = tmp_path_factory.mktemp("server")
+    # One test's kills must not block the next test's sessions.
+    (folder / "policy.toml").write_text('breaker.kills = "off"')
+    running = Server(folder, "--policy", folder / "policy.toml").start()
     yield running
     assert running.stop() == 0
 
@@ -47,7 +50,7 @@ def _shared_server(tmp_path_factory):
 def server(_shared_server):
     """A server that other tests use too. Orders left standing are released."""
     yield _shared_server
-    for order in _shared_server.get("/kills"):
+    for order in _shared_server.get("/orders"):
         _shared_server.release(order["id"])
 
 

@@ -141,7 +141,7 @@ class Server:
         return response.json()["id"]
 
     def release(self, order):
-        assert self.call("DELETE", f"/api/v1/kills/{order}").status_code == 200
+        assert self.call("DELETE", f"/api/v1/orders/{order}").status_code == 200
 
     def acknowledged(self, order, state):
-        return [one for one in self.get(f"/kills/{order}")["acknowledgements"] if one["state"] == state]
+        return [one for one in self.get(f"/orders/{order}")["acknowledgements"] if one["state"] == state]

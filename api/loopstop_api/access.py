@@ -20,6 +20,7 @@ _FOR_AGENTS = {
     *(("POST", f"/v1/{signal}") for signal in ("traces", "logs", "metrics")),
     ("GET", "/api/v1/check"),
     ("GET", "/api/v1/push"),
+    ("POST", "/api/v1/presence"),
     ("POST", "/api/v1/acknowledgements"),
     ("POST", "/api/v1/quotas"),
 }

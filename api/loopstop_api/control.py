@@ -1,20 +1,22 @@
-"""The kill switch's routes. None of them touches ClickHouse."""
+"""The routes by which operators give, follow and lift orders. None of them touches ClickHouse."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
+from datetime import UTC, datetime
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query, Request
-from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from loopstop_api.push import Push
-from loopstop_detection.matches import Match, Subject
+from loopstop_api.attribute_pairs import Pairs, as_attributes
+from loopstop_api.problems import UNKNOWN
+from loopstop_detection.matches import Match
 from loopstop_detection.orders import Effect, Order
-from loopstop_detection.presence import Acknowledgement
+from loopstop_detection.rules import AfterPause, Pause
 from loopstop_detection.text import printable
-from loopstop_processor import audit
+from loopstop_processor import audit, reach
 from loopstop_processor.order_book import OrderBook, OrderRecord
 from loopstop_processor.pipeline import Pipeline
 
@@ -24,99 +26,140 @@ Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, ma
 _TEN_YEARS = 10 * 365 * 86_400
 
 
-class NewOrder(BaseModel):
+class _Given(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     match: Match
     reason: Words
     author: Words = Field("api", description="Used only where the token has no name of its own.")
+
+
+class NewOrder(_Given):
     expires_in_seconds: float | None = Field(None, gt=0, le=_TEN_YEARS)
 
 
-class Question(BaseModel):
-    # A misspelled parameter must not be answered with "go on".
+class NewPause(_Given):
+    seconds: float = Field(Pause().seconds, gt=0, le=_TEN_YEARS, description="How long it waits.")
+    then: AfterPause = Field(Pause().then, description="What happens if nobody has approved by then.")
+
+
+class Lifting(BaseModel):
+    author: Words = Field("api", description="Used only where the token has no name of its own.")
+    reason: Words | None = None
+
+
+class Whom(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    session: str = ""
-    agent: str = ""
-    service: str = ""
-    user: str = ""
-    run: str = ""
+    session: str | None = None
+    agent: str | None = None
+    service: str | None = None
+    user: str | None = None
+    resource: Pairs = Field(default_factory=list)
+    all: bool = False
+
+    def as_match(self) -> Match:
+        try:
+            return Match.model_validate(dict(self) | {"resource": as_attributes(self.resource) or None})
+        except ValidationError as error:
+            faults = [{**fault, "loc": ("query", *fault["loc"])} for fault in error.errors()]
+            raise RequestValidationError(faults) from None
 
 
-class Permission(BaseModel):
-    allow: bool
-    reason: str | None = None
-    order: str | None = None
+def routes(orders: OrderBook, pipeline: Pipeline, threads: Executor) -> APIRouter:
+    """`threads` only give and lift orders, so that no number of readers can take every thread from that."""
+    router = APIRouter(prefix="/api/v1", tags=["orders"])
 
-
-def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor) -> APIRouter:
-    """`threads` serves these routes alone, so that slow queries cannot take every thread from them."""
-    router = APIRouter(prefix="/api/v1", tags=["control"])
-
-    async def on_disk(work: Callable[[], T]) -> T:
+    async def urgently(work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
-    def add_orders(path: str, effect: Effect, purpose: str) -> None:
-        @router.post(path, description=f"{purpose}, until the order is released or expires.")
-        async def give(body: NewOrder, request: Request) -> Order:
-            match, author = body.match, request.state.holder.name or body.author
-            if match.session:
-                match = match.model_copy(update={"session": pipeline.locate(match.session)[0]})
-            return await on_disk(
-                lambda: orders.issue(match, body.reason, author, body.expires_in_seconds, effect=effect)
-            )
+    def located(match: Match) -> Match:
+        session = match.session and pipeline.locate(match.session)[0]
+        return match.model_copy(update={"session": session})
 
-        @router.get(path)
+    async def give(
+        body: _Given, request: Request, effect: Effect, seconds: float | None, waits: float | None = None
+    ) -> Order:
+        match, author = located(body.match), request.state.holder.name or body.author
+        return await urgently(
+            lambda: orders.issue(match, body.reason, author, seconds, effect=effect, waits_seconds=waits)
+        )
+
+    def find(order_id: str, effect: Effect | None = None) -> OrderRecord:
+        for record in orders.records([order_id]):
+            if effect in (None, record.effect):
+                return record
+        raise HTTPException(404, f"there is no order '{printable(order_id, 80)}'")
+
+    async def lift(order_id: str, effect: Effect | None, request: Request, how: Lifting) -> OrderRecord:
+        def work() -> OrderRecord:
+            if (order := orders.order(order_id)) and effect in (None, order.effect):
+                orders.release(order_id, request.state.holder.name or how.author, how.reason or "")
+            return find(order_id, effect)
+
+        return await urgently(work)
+
+    @router.post("/kills")
+    async def kill(body: NewOrder, request: Request) -> Order:
+        """Stop whatever matches, until the order is released or expires."""
+        return await give(body, request, "kill", body.expires_in_seconds)
+
+    @router.post("/exemptions")
+    async def exempt(body: NewOrder, request: Request) -> Order:
+        """Let no detector, budget or breaker stop whatever matches, until this is released or expires."""
+        return await give(body, request, "exempt", body.expires_in_seconds)
+
+    @router.post("/pauses")
+    async def pause(body: NewPause, request: Request) -> Order:
+        """Hold whatever matches at its next call, until this is approved or its time is up."""
+        lasts = body.seconds if body.then == "resume" else None
+        return await give(body, request, "pause", lasts, body.seconds)
+
+    @router.post("/pauses/{order_id}/approval", responses=UNKNOWN)
+    async def approve(order_id: str, request: Request, how: Annotated[Lifting, Query()]) -> OrderRecord:
+        """Let the work go on. After the time-out, this lifts the kill that the pause has become."""
+        return await lift(order_id, "pause", request, how)
+
+    def add_collection(name: str, effect: Effect | None) -> None:
+        @router.get(f"/{name}", name=f"list_{name}")
         async def standing() -> list[OrderRecord]:
-            return await on_disk(
-                lambda: orders.records(o.id for o in orders.standing() if o.effect == effect)
-            )
+            """Those that stand."""
+            ids = [order.id for order in orders.standing() if effect in (None, order.effect)]
+            return await asyncio.to_thread(orders.records, ids)
 
-        @router.get(f"{path}/{{order_id}}")
+        @router.get(f"/{name}/{{order_id}}", name=f"one_of_{name}", responses=UNKNOWN)
         async def one(order_id: str) -> OrderRecord:
-            """An order, standing or not, with who has received it and who has stopped."""
-            for record in await on_disk(lambda: orders.records([order_id])):
-                if record.effect == effect:
-                    return record
-            raise HTTPException(404, f"there is no order '{printable(order_id, 80)}'")
+            """An order, standing or not, with its acknowledgements."""
+            return await asyncio.to_thread(find, order_id, effect)
 
-        @router.delete(f"{path}/{{order_id}}")
-        async def release(
-            order_id: str, request: Request, author: Words = "api", reason: Words | None = None
-        ) -> OrderRecord:
-            record, name = await one(order_id), request.state.holder.name or author
-            return await on_disk(lambda: orders.release(order_id, name, reason or "")) or record
+        @router.delete(f"/{name}/{{order_id}}", name=f"release_one_of_{name}", responses=UNKNOWN)
+        async def release(order_id: str, request: Request, how: Annotated[Lifting, Query()]) -> OrderRecord:
+            """Lift an order. Doing so again changes nothing."""
+            return await lift(order_id, effect, request, how)
 
-    add_orders("/kills", "kill", "Stop whatever matches")
-    add_orders("/exemptions", "exempt", "Let no detector or budget stop whatever matches")
+    add_collection("orders", None)
+    add_collection("kills", "kill")
+    add_collection("exemptions", "exempt")
+
+    @router.get("/reach")
+    async def dry_run(whom: Annotated[Whom, Query()]) -> reach.Reach:
+        """What an order with this match would reach now. It changes nothing."""
+        order = Order(
+            id="", match=located(whom.as_match()), reason="", author="", created_at=datetime.now(UTC)
+        )
+        return await asyncio.to_thread(reach.preview, order, pipeline.roster, pipeline.locate)
+
+    @router.get("/orders/{order_id}/reach", responses=UNKNOWN)
+    async def follow(order_id: str) -> reach.Reach:
+        """The sessions that a kill or a pause has reached, and whether each has stopped."""
+        return await asyncio.to_thread(lambda: reach.follow(find(order_id), pipeline.roster, pipeline.locate))
 
     @router.get("/audit")
     async def audit_log(
         limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
         before: Annotated[int | None, Query(ge=1, lt=2**63, description="An entry's number.")] = None,
     ) -> list[audit.AuditEntry]:
-        """Every order and release, the newest first."""
-        return await on_disk(lambda: audit.read(orders.file, limit, before))
-
-    @router.get("/check")
-    async def check(asked: Annotated[Question, Query()]) -> Permission:
-        """Whether this work may go on. With no `run`, the session's latest is meant."""
-        session_id, latest_run = pipeline.locate(asked.session)
-        for name in (asked.session, session_id):
-            subject = Subject(name, asked.run or latest_run, (asked.agent,), asked.service, asked.user)
-            for order in orders.reaching(subject):
-                return Permission(allow=False, reason=order.reason, order=order.id)
-        return Permission(allow=True)
-
-    @router.get("/push", response_class=StreamingResponse)
-    async def push_orders() -> StreamingResponse:
-        """Server-sent events: `standing` with every order, then `order` and `release` as they happen."""
-        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        return StreamingResponse(push.events(), media_type="text/event-stream", headers=headers)
-
-    @router.post("/acknowledgements", status_code=204)
-    async def acknowledge(body: list[Acknowledgement]) -> None:
-        await on_disk(lambda: orders.acknowledge(body))
+        """Every order, release, approval and change of policy, the newest first."""
+        return await asyncio.to_thread(audit.read, orders.file, limit, before)
 
     return router

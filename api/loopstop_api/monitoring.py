@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from typing import Literal
+from typing import Literal, get_args
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from loopstop_api.push import Push
 from loopstop_detection.findings import Action
+from loopstop_detection.orders import Effect
 from loopstop_processor import audit
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
@@ -40,7 +41,7 @@ class _Figures(Collector):
         yield findings
         standing = [order.effect for order in self._orders.standing()]
         orders = GaugeMetricFamily("loopstop_standing_orders", "Orders that stand.", labels=["effect"])
-        for effect in ("kill", "exempt"):
+        for effect in get_args(Effect):
             orders.add_metric([effect], standing.count(effect))
         yield orders
         for name, meaning, value in (

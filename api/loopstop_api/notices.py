@@ -19,8 +19,9 @@ _LONGEST_COMMAND = 200
 
 class Notice(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
+    number: int = Field(0, description="Each is higher than the last.")
     at: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
-    type: Literal["finding", "stop", "kill", "pause", "block", "exempt", "release"]
+    type: Literal["finding", "stop", "kill", "pause", "block", "exempt", "release", "approve"]
     # The detector, or the operator.
     by: str
     service: str = ""
@@ -43,15 +44,16 @@ def of_finding(found: Found, stopped: bool, url: str) -> Notice:
 
 
 def of_order(order: Order, released_by: str | None, url: str) -> Notice:
-    match = order.match
+    match, is_pause = order.match, order.effect == "pause"
+    undoing = _command("approve" if is_pause else "release", order.id)
     return Notice(
-        type="release" if released_by else order.effect,
+        type=("approve" if is_pause else "release") if released_by else order.effect,
         by=released_by or order.author,
         service=match.service or "",
         session=match.session or "",
         message=f"{match}: {order.reason}",
-        link=f"{url}/api/v1/{'kills' if order.effect == 'kill' else 'exemptions'}/{order.id}",
-        command="loopstop orders" if released_by else _command("release", order.id),
+        link=f"{url}/api/v1/orders/{order.id}",
+        command="loopstop orders" if released_by else undoing,
     )
 
 
@@ -66,7 +68,10 @@ _VERBS = {
     "finding": "warns of",
     "stop": "stopped",
     "kill": "ordered a stop to",
+    "pause": "paused",
+    "block": "refuses new sessions of",
     "exempt": "exempted",
+    "approve": "approved",
     "release": "released the order on",
 }
 

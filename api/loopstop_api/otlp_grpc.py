@@ -19,8 +19,8 @@ _TRACE_SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
 
 
 def create_server(pipeline: Pipeline, tokens: Tokens) -> grpc.aio.Server:
-    async def traces(body: bytes) -> Message:
-        return traces_answer(await asyncio.wrap_future(pipeline.submit(body, from_protobuf)))
+    async def traces(body: bytes, token: str) -> Message:
+        return traces_answer(await asyncio.wrap_future(pipeline.submit(body, from_protobuf, token=token)))
 
     services = [_service(_TRACE_SERVICE, traces, tokens)] + [
         _service(signal.grpc_service, partial(_decline, signal), tokens) for signal in DECLINED
@@ -30,14 +30,14 @@ def create_server(pipeline: Pipeline, tokens: Tokens) -> grpc.aio.Server:
     return grpc.aio.server(handlers=services, options=options)
 
 
-async def _decline(signal: DeclinedSignal, body: bytes) -> Message:
+async def _decline(signal: DeclinedSignal, body: bytes, _: str) -> Message:
     try:
         return await asyncio.to_thread(lambda: signal.answer(signal.request.FromString(body)))
     except DecodeError:
         raise BadTrace(f"it is not an OTLP {signal.name} request") from None
 
 
-def _service(name: str, handle: Callable[[bytes], Awaitable[Message]], tokens: Tokens) -> Any:
+def _service(name: str, handle: Callable[[bytes, str], Awaitable[Message]], tokens: Tokens) -> Any:
     async def export(body: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
         metadata: dict[str, Any] = dict(list(context.invocation_metadata() or ()))
         holder = tokens.holder_of(metadata.get("authorization", ""))
@@ -46,7 +46,7 @@ def _service(name: str, handle: Callable[[bytes], Awaitable[Message]], tokens: T
         if holder and not allows(holder.role, "POST", "/v1/traces"):
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, ONLY_ALLOWS[holder.role])
         try:
-            return (await handle(body)).SerializeToString()
+            return (await handle(body, holder.agent_name if holder else "")).SerializeToString()
         except BadTrace as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the body was refused: {error}")
         except Unavailable as error:

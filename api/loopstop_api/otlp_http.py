@@ -21,13 +21,13 @@ from loopstop_processor.pipeline import MAX_BODY_BYTES, Pipeline
 _JSON = "application/json"
 _PROTOBUF = "application/x-protobuf"
 
-# Takes the body, whether it is JSON, and whether it is compressed.
-Handler = Callable[[bytes, bool, bool], Awaitable[Message]]
+# Takes the body, whether it is JSON, whether it is compressed, and the name of its agent's token.
+Handler = Callable[[bytes, bool, bool, str], Awaitable[Message]]
 
 
 def routes(pipeline: Pipeline) -> APIRouter:
-    async def traces(body: bytes, is_json: bool, compressed: bool) -> Message:
-        answer = pipeline.submit(body, from_json if is_json else from_protobuf, compressed)
+    async def traces(body: bytes, is_json: bool, compressed: bool, token: str) -> Message:
+        answer = pipeline.submit(body, from_json if is_json else from_protobuf, compressed, token)
         return traces_answer(await asyncio.wrap_future(answer))
 
     router = APIRouter(tags=["OTLP"])
@@ -38,7 +38,7 @@ def routes(pipeline: Pipeline) -> APIRouter:
     return router
 
 
-async def _decline(signal: DeclinedSignal, body: bytes, is_json: bool, compressed: bool) -> Message:
+async def _decline(signal: DeclinedSignal, body: bytes, is_json: bool, compressed: bool, _: str) -> Message:
     def read() -> Message:
         content = inflate(body, MAX_BODY_BYTES) if compressed else body
         if is_json:
@@ -62,7 +62,8 @@ def _endpoint(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
             cause = f"Content-Encoding must be gzip or deflate, not '{printable(encoding, 60)}'"
             return _refusal(media_type, 415, cause)
         try:
-            answer = await handle(await _body(request), media_type == _JSON, encoding != "identity")
+            body, token = await _body(request), request.state.holder.agent_name
+            answer = await handle(body, media_type == _JSON, encoding != "identity", token)
         except BadTrace as error:
             status = 413 if isinstance(error, TooLarge) else 400
             return _refusal(media_type, status, f"the body was refused: {error}")

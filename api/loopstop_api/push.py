@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, field
 
 import orjson
@@ -44,7 +44,7 @@ class Push:
         self._published[name] = event = _event(name, data)
         self._send(event)
 
-    async def events(self) -> AsyncIterator[bytes]:
+    async def events(self) -> AsyncGenerator[bytes, None]:
         # Subscribing first can repeat a change that the full set already shows, but cannot miss one.
         subscriber = _Subscriber()
         self._subscribers.add(subscriber)

@@ -13,7 +13,7 @@ from pathlib import Path
 import uvicorn
 
 from loopstop._internal.addresses import is_loopback
-from loopstop_api import control, monitoring, otlp_grpc, otlp_http, queries, quotas
+from loopstop_api import agent_routes, bulletin, control, monitoring, otlp_grpc, otlp_http, queries, quotas
 from loopstop_api.app import create_app
 from loopstop_api.push import Push
 from loopstop_api.tokens import Tokens
@@ -75,14 +75,15 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
 
         address = _bracketed(listener.getsockname()[0])
         url = f"http://{address}:{listener.getsockname()[1]}"
-        webhooks = stack.enter_context(closing(Webhooks(settings.webhooks, url)))
+        webhooks = stack.enter_context(closing(Webhooks(settings.webhooks)))
+        notices = bulletin.Bulletin(settings.webhooks.public_url or url, webhooks.send)
         control_file = stack.enter_context(closing(ControlFile(settings.data / "orders.sqlite3")))
         orders = OrderBook(control_file)
-        orders.listen(webhooks.changed)
+        orders.listen(notices.changed)
         database = Database(settings.data / "clickhouse", settings.clickhouse)
         reader = stack.enter_context(closing(Reader(database.prepare())))
         writer = stack.enter_context(closing(Writer(database.connect())))
-        pipeline = stack.enter_context(closing(Pipeline(settings.policy, orders, writer, webhooks.found)))
+        pipeline = stack.enter_context(closing(Pipeline(settings.policy, orders, writer, notices.found)))
         control_threads = stack.enter_context(ThreadPoolExecutor(4, "loopstop-control"))
         push = Push(orders)
 
@@ -96,8 +97,10 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
 
         routers = (
             otlp_http.routes(pipeline),
+            control.routes(orders, pipeline, control_threads),
+            agent_routes.routes(orders, pipeline, push, control_threads),
             quotas.routes(),
-            control.routes(orders, pipeline, push, control_threads),
+            bulletin.routes(notices),
             monitoring.routes(orders, pipeline, push, writer, control_threads),
             queries.routes(reader, orders, pipeline),
         )

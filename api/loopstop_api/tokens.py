@@ -19,6 +19,11 @@ class Holder:
     # Empty for LOOPSTOP_TOKEN, and where there are no tokens.
     name: str = ""
 
+    @property
+    def agent_name(self) -> str:
+        """What is found in an agent's spans stops only the holders of its token's name."""
+        return self.name if self.role == "agent" else ""
+
 
 @dataclass(frozen=True)
 class Tokens:

@@ -17,10 +17,8 @@ from loopstop._internal.outbox import Outbox
 from loopstop._internal.settings import checked_url
 from loopstop_api import notices
 from loopstop_api.notices import Notice
-from loopstop_detection.orders import Order
 from loopstop_detection.text import digest
 from loopstop_processor.errors import CannotStart
-from loopstop_processor.live import Found
 
 logger = logging.getLogger("loopstop.webhooks")
 
@@ -70,24 +68,14 @@ def _url(environment: Mapping[str, str], variable: str) -> str:
 
 
 class Webhooks:
-    def __init__(self, settings: WebhookSettings, own_url: str) -> None:
+    def __init__(self, settings: WebhookSettings) -> None:
         self._key = settings.key
-        self._url = settings.public_url or own_url
         wanted = (("the webhook", settings.url, self._signed), ("Slack", settings.slack_url, _slack))
         self._outboxes = [
             Outbox(f"notices for {name}", _Receiver(name, url, encode).deliver, _GROUPING_SECONDS)
             for name, url, encode in wanted
             if url
         ]
-
-    def found(self, found: Found, stopped: bool) -> None:
-        if self._outboxes:
-            self._send(notices.of_finding(found, stopped, self._url))
-
-    def changed(self, change: str, order: Order, author: str) -> None:
-        # A detector's order has been told already, as a stop.
-        if self._outboxes and (change == "release" or order.finding is None):
-            self._send(notices.of_order(order, author if change == "release" else None, self._url))
 
     def close(self) -> None:
         deadline = time.monotonic() + _GROUPING_SECONDS + _ANSWER_SECONDS
@@ -96,7 +84,7 @@ class Webhooks:
         for outbox in self._outboxes:
             outbox.wait(deadline)
 
-    def _send(self, notice: Notice) -> None:
+    def send(self, notice: Notice) -> None:
         for outbox in self._outboxes:
             outbox.put(notice, len(notice.model_dump_json()))
 

@@ -1,7 +1,7 @@
 """The sessions that are running now, rebuilt from steps as they arrive."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from loopstop_detection.findings import Finding
@@ -11,7 +11,8 @@ from loopstop_detection.ordering import Gap, ReorderBuffer
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.session import Session
-from loopstop_detection.step import Step
+from loopstop_detection.step import CALLS, Step
+from loopstop_processor.roster import Roster
 from loopstop_processor.user_sessions import UserSessions
 
 MAX_SESSIONS = 50_000
@@ -32,7 +33,7 @@ class Found:
     def subject(self) -> Subject:
         step = self.step
         path = step.stamp.agent_path if step.stamp else (step.agent,)
-        return Subject(self.session, "", path, step.service, step.user)
+        return Subject(self.session, "", path, step.service, step.user, token=step.token)
 
 
 @dataclass(slots=True)
@@ -63,11 +64,13 @@ class _Seen:
 class LiveSessions:
     """For one thread, but for `locate` and `tension`. `now` counts seconds and never goes back."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, roster: Roster | None = None) -> None:
+        # Hears of each call once it is judged, with its session and run.
+        self.on_call: Callable[[str, str, Step], None] = lambda *_: None
         # Any thread may replace it. Each session takes it up at its next step.
         self.policy = policy
         self._seen = _Seen()
-        self._users = UserSessions()
+        self._users = UserSessions(roster or Roster())
         self._index = SessionIndex(_TRACES, on_alias=self._merge)
         self._sessions: Recent[str, _Live] = Recent(MAX_SESSIONS)
         self._schedule: list[tuple[float, str]] = []
@@ -101,6 +104,8 @@ class LiveSessions:
                 findings = live.engine.observe(item)
                 if isinstance(item, Step):
                     findings += self._users.observe(session_id, item, live.engine)
+                    if item.kind in CALLS:
+                        self.on_call(session_id, item.stamp.run if item.stamp else live.engine.run, item)
                     observing = bool(item.stamp and item.stamp.observing)
                     yield from (Found(session_id, finding, item, observing) for finding in findings)
             self._reschedule(session_id, live)

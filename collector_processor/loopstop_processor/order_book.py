@@ -9,15 +9,12 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field
 
-from loopstop_detection.findings import Finding
+from loopstop_detection.findings import Action, Finding
 from loopstop_detection.matches import Match, Subject
-from loopstop_detection.orders import Effect, Order, StandingOrders
+from loopstop_detection.orders import DETECTOR_ORDER_SECONDS, Effect, Order, StandingOrders, pause_for
 from loopstop_detection.presence import Acknowledgement
 from loopstop_processor import audit
 from loopstop_processor.control_file import ControlFile
-
-# Long enough to reach an agent that is in a slow call, or has to reconnect first.
-DETECTOR_ORDER_SECONDS = 3600
 
 # The change, the order, and who made the change.
 Listener = Callable[[Literal["order", "release"], Order, str], None]
@@ -53,6 +50,14 @@ class OrderBook:
     def standing(self) -> list[Order]:
         with self._memory_lock:
             return self._standing.current(_now())
+
+    def stands(self, order: Order) -> bool:
+        with self._memory_lock:
+            return order.id in self._standing and order.stands(_now())
+
+    def order(self, order_id: str) -> Order | None:
+        with self.file.held() as db:
+            return _order(db, order_id)
 
     def reaching(self, subject: Subject) -> list[Order]:
         with self._memory_lock:
@@ -90,28 +95,24 @@ class OrderBook:
             waits_until=None if waits_seconds is None else now + timedelta(seconds=waits_seconds),
             finding=finding.id if finding else None,
             detector=finding.detector if finding else detector,
-            runs=finding.runs if finding and effect == "kill" else (),
+            runs=finding.runs if finding else (),
             token=token,
         )
-        with self.file.held() as db:
-            with db:
-                row = (order.id, match.session, order.model_dump_json())
-                db.execute("INSERT INTO orders VALUES (?, ?, ?, NULL)", row)
-                audit.write(db, effect, author, reason, order.id)
-            with self._memory_lock:
-                self._standing.add(order)
-            self._tell("order", order, author)
+        self._enter(order)
         return order
 
-    def enforce(self, session: str, finding: Finding) -> None:
+    def enforce(self, session: str, finding: Finding, token: str = "") -> None:
         """Order a stop to the runs of a finding, unless a detector's order on each already stands."""
-        subjects = (Subject(session=session, run=run) for run in finding.runs or ["any other"])
+        if finding.action is Action.PAUSE:
+            self._enter(pause_for(session, finding, token, _now()))
+            return
+        subjects = (Subject(session, run, token=token) for run in finding.runs or ["any other"])
         if not all(any(order.finding for order in self.reaching(subject)) for subject in subjects):
-            author = f"detector:{finding.detector}"
-            self.issue(Match(session=session), finding.message, author, DETECTOR_ORDER_SECONDS, finding)
+            match, author = Match(session=session), f"detector:{finding.detector}"
+            self.issue(match, finding.message, author, DETECTOR_ORDER_SECONDS, finding, token=token or None)
 
-    def release(self, order_id: str, author: str, reason: str = "") -> OrderRecord | None:
-        """Lift an order. Doing so again changes nothing. None if there is no such order."""
+    def release(self, order_id: str, author: str, reason: str = "") -> None:
+        """Lift an order, which for a pause is to approve it. Doing so again changes nothing."""
         with self.file.held() as db:
             with db:
                 changed = db.execute(
@@ -126,7 +127,6 @@ class OrderBook:
                 self._standing.remove(order_id)
             if changed and order:
                 self._tell("release", order, author)
-        return next(iter(self.records([order_id])), None)
 
     def acknowledge(self, acknowledgements: Iterable[Acknowledgement]) -> None:
         at = _now().isoformat()
@@ -151,6 +151,18 @@ class OrderBook:
         with self.file.held() as db:
             ids = {row[0] for name in session_names for row in db.execute(query, {"name": name})}
         return sorted(self.records(ids), key=lambda record: record.created_at)
+
+    def _enter(self, order: Order) -> None:
+        """A pause that has been given before is not given again, so an approval holds."""
+        with self.file.held() as db:
+            with db:
+                row = (order.id, order.match.session, order.model_dump_json())
+                if not db.execute("INSERT OR IGNORE INTO orders VALUES (?, ?, ?, NULL)", row).rowcount:
+                    return
+                audit.write(db, order.effect, order.author, order.reason, order.id)
+            with self._memory_lock:
+                self._standing.add(order)
+            self._tell("order", order, order.author)
 
     def _record(self, order_id: str) -> OrderRecord | None:
         # The file is held for the reading alone, so that a long list keeps no new order waiting.

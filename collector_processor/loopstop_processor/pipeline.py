@@ -10,14 +10,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from loopstop_detection.dialects import read_step
+from loopstop_detection.findings import Action
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
+from loopstop_detection.step import CALLS
 from loopstop_detection.text import printable
+from loopstop_processor.breakers import Breakers
 from loopstop_processor.errors import BadTrace, Unavailable
 from loopstop_processor.live import Found, LiveSessions
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.otlp.batch import Batch
 from loopstop_processor.otlp.compression import inflate
+from loopstop_processor.roster import Roster
 from loopstop_processor.store.rows import Rows
 from loopstop_processor.store.writer import Writer
 
@@ -25,7 +29,7 @@ logger = logging.getLogger("loopstop.pipeline")
 
 MAX_BODY_BYTES = 64 << 20
 MAX_UNANSWERED_BYTES = 256 << 20
-_IDLE_WAKE_SECONDS = 60.0
+_TEND_SECONDS = 0.5
 
 
 @dataclass(slots=True, frozen=True)
@@ -41,6 +45,7 @@ class _Export:
     body: bytes
     decode: Callable[[bytes], Batch]
     compressed: bool
+    token: str
     answer: Future[Stored]
     size: int = 0
 
@@ -60,7 +65,11 @@ class Pipeline:
         self._counts: Counter[str] = Counter()
         self._orders = orders
         self._writer = writer
-        self._live = LiveSessions(policy)
+        self.roster = Roster()
+        self.breakers = Breakers(lambda *whom: self.policy.rules(*whom).breaker, orders, self.roster)
+        self._live = LiveSessions(policy, self.roster)
+        self._live.on_call = self.breakers.note_call
+        self._tend_at = 0.0
         self._known_findings: Recent[str, None] = Recent(100_000)
         self._exports: queue.SimpleQueue[_Export | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -69,10 +78,10 @@ class Pipeline:
         self._thread.start()
 
     def submit(
-        self, body: bytes, decode: Callable[[bytes], Batch], compressed: bool = False
+        self, body: bytes, decode: Callable[[bytes], Batch], compressed: bool = False, token: str = ""
     ) -> Future[Stored]:
         """The one door for spans. The answer comes when they are stored, or is BadTrace or Unavailable."""
-        export = _Export(body, decode, compressed, Future())
+        export = _Export(body, decode, compressed, token, Future())
         # A sender that hangs up does not take its spans back.
         export.answer.set_running_or_notify_cancel()
         try:
@@ -109,11 +118,10 @@ class Pipeline:
 
     def _run(self) -> None:
         while True:
-            due = self._live.next_due()
+            self._tend()
+            due = min(self._live.next_due() or self._tend_at, self._tend_at)
             try:
-                export = self._exports.get(
-                    timeout=_IDLE_WAKE_SECONDS if due is None else max(0, due - time.monotonic())
-                )
+                export = self._exports.get(timeout=max(0, due - time.monotonic()))
             except queue.Empty:
                 self._judge()
                 continue
@@ -135,17 +143,30 @@ class Pipeline:
         rows, now = Rows(), time.monotonic()
         for received in batch.spans:
             step = read_step(received.span)
+            step.token = export.token
             session_id = self._live.add(step, now)
+            if step.kind in CALLS:
+                self.roster.note_call(session_id, step, received.span.resource)
             rows.add_span(session_id, received, step)
             if step.finding and step.stamp and step.finding.id not in self._known_findings:
                 # The agent has stopped itself, but only an order reaches what it started elsewhere.
                 observing = self.policy.rules(step.service, step.agent).mode == "observe"
+                # An agent that has paused itself is waiting for an order to be approved.
+                observing &= step.finding.action is not Action.PAUSE
                 self._act_on(Found(session_id, step.finding, step, observing or step.stamp.observing), rows)
         for alias, session_id in self._live.take_aliases():
             rows.add_alias(alias, session_id)
         self._judge()
         stored = Stored(batch.rejected, batch.first_fault)
         self._writer.write(rows, lambda failure: self._answer(export, failure or stored))
+
+    def _tend(self) -> None:
+        if time.monotonic() >= self._tend_at:
+            self._tend_at = time.monotonic() + _TEND_SECONDS
+            try:
+                self.breakers.tend()
+            except Unavailable as error:
+                logger.error("A circuit breaker could not be closed: %s", error)
 
     def _judge(self) -> None:
         rows = Rows()
@@ -162,7 +183,11 @@ class Pipeline:
         stops = finding.stops and not found.observing and not self._orders.spares(found.subject())
         if stops:
             try:
-                self._orders.enforce(found.session, finding)
+                self._orders.enforce(found.session, finding, found.step.token)
+                # One user's quota says nothing of the agent's health.
+                if finding.action is Action.KILL and not finding.detector.startswith("budget_user"):
+                    run = found.step.stamp.run if found.step.stamp else self.locate(found.session)[1]
+                    self.breakers.note_kill(found.session, run, found.step)
             except Unavailable as error:
                 logger.error("Session %s could not be stopped: %s", printable(found.session, 80), error)
         if finding.id not in self._known_findings:

@@ -41,6 +41,7 @@ def test_each_route_is_open_to_just_the_roles_that_need_it(guarded):
     assert {path for _, path in open_to(bearer("agent")) if not path.startswith("/v1/")} == {
         "/api/v1/check",
         "/api/v1/push",
+        "/api/v1/presence",
         "/api/v1/acknowledgements",
         "/api/v1/quotas",
     }

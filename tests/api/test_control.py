@@ -6,12 +6,16 @@ import pytest
 from tests.processes import eventually
 from tests.traces import Agent, protobuf, stamped
 
-ALLOWED = {"allow": True, "reason": None, "order": None}
+ALLOWED = {"allow": True, "reason": None, "order": None, "retry_after": None}
 
 
 def test_an_order_denies_its_session_until_it_is_released(server):
     order = server.kill("wrong customer", session="a")
-    assert server.get("/check", session="a") == {"allow": False, "reason": "wrong customer", "order": order}
+    assert server.get("/check", session="a") == ALLOWED | {
+        "allow": False,
+        "reason": "wrong customer",
+        "order": order,
+    }
     assert server.get("/check", session="b") == ALLOWED
     server.release(order)
     assert server.get("/check", session="a") == ALLOWED

@@ -62,8 +62,10 @@ class Attendance:
                 if reached or link.is_concerned(order):
                     link.acknowledge(order, "received")
 
-    def report_now(self) -> None:
-        self._due.set()
+    def greet(self) -> None:
+        """Report at once if the connection is new, since the server may have restarted."""
+        if self._told is None or self._told[0] != self._link.feed.connections:
+            self._due.set()
 
     def close(self, deadline: float) -> None:
         self._closed = True

@@ -74,8 +74,8 @@ class Gate:
         """Like `check`, for a call that is about to start. It also waits out a pause, and minds breakers."""
         self.check(conversation)
         if self._holds:
-            self._mind_breaker(self._holds, conversation, on_loop)
             self._mind_pause(self._holds, conversation, on_loop)
+            self._mind_breaker(self._holds, conversation, on_loop)
         if conversation:
             with self._lock:
                 conversation.is_refused = False
@@ -83,10 +83,10 @@ class Gate:
 
     async def await_leave(self, conversation: Conversation | None) -> None:
         """Do the waiting that `admit` would, so that it finds none left."""
+        await self.await_approval(conversation)
         subject = self._subject(conversation)
         if self._holds and _is_new(conversation) and self._holds.has_to_ask(subject) and is_on_a_loop():
             await asyncio.get_running_loop().run_in_executor(None, self._holds.ask, subject)
-        await self.await_approval(conversation)
 
     async def await_approval(self, conversation: Conversation | None) -> None:
         if self._holds and self._holds.pause(subject := self._subject(conversation)):

@@ -148,4 +148,4 @@ class Runtime:
         if orders:
             self._attendance.confirm(orders)
         self.gate.reconsider()
-        self._attendance.report_now()
+        self._attendance.greet()

@@ -1,0 +1,61 @@
+"""Where notices are posted: for webhooks, and for whoever asks what has happened lately."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from loopstop_api import notices
+from loopstop_api.notices import Notice
+from loopstop_detection.orders import Order
+from loopstop_processor.live import Found
+
+KEPT = 1000
+
+
+class Bulletin:
+    """Safe to share between threads. Nothing here waits."""
+
+    def __init__(self, url: str, send: Callable[[Notice], None]) -> None:
+        self.url = url
+        self._send = send
+        self._lock = threading.Lock()
+        self._latest: deque[Notice] = deque(maxlen=KEPT)
+        # From the clock, so that a reader's place still holds after a restart.
+        self._number = time.time_ns() // 1000
+
+    def found(self, found: Found, stopped: bool) -> None:
+        # A pause is told as its order, which has the id to approve.
+        if not (stopped and found.finding.pause):
+            self.post(notices.of_finding(found, stopped, self.url))
+
+    def changed(self, change: str, order: Order, author: str) -> None:
+        # A detector's kill has been told already, as a stop.
+        if change == "release" or order.finding is None or order.effect == "pause":
+            self.post(notices.of_order(order, author if change == "release" else None, self.url))
+
+    def post(self, notice: Notice) -> None:
+        with self._lock:
+            notice.number = self._number = self._number + 1
+            self._latest.append(notice)
+        self._send(notice)
+
+    def after(self, number: int) -> list[Notice]:
+        with self._lock:
+            return [notice for notice in self._latest if notice.number > number]
+
+
+def routes(bulletin: Bulletin) -> APIRouter:
+    router = APIRouter(prefix="/api/v1", tags=["monitoring"])
+
+    @router.get("/notices")
+    async def latest_notices(
+        after: Annotated[int, Query(ge=0, description="The number of the last one seen.")] = 0,
+    ) -> list[Notice]:
+        """What has been found and ordered, the oldest first. The last 1,000 are kept, in memory."""
+        return bulletin.after(after)
+
+    return router

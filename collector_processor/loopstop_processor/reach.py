@@ -1,0 +1,197 @@
+"""What an order would reach, and how much of that has really stopped."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Literal, NamedTuple, get_args
+
+from pydantic import BaseModel, Field
+
+from loopstop_detection.matches import Subject
+from loopstop_detection.orders import Order
+from loopstop_processor.order_book import Acknowledged, OrderRecord
+from loopstop_processor.roster import Process, Roster, Sighting
+
+# From the worst to the best. A session is in the worst state that any part of it is in.
+State = Literal[
+    "running", "not_stoppable", "unconfirmed", "working", "stopping", "waiting", "stopped", "ended"
+]
+Locate = Callable[[str], tuple[str, str]]
+
+CONFIRMED = ("waiting", "stopped", "ended")
+MOST_LISTED = 1000
+# For how long a sender that says no more than its spans is taken to be at work.
+_SIGHTED_SECONDS = 120
+# For how long a process that vanished without a word is taken to be alive.
+_MISSED_SECONDS = 300
+
+_DETAILS: dict[State, str] = {
+    "running": "it has started a call since the order",
+    "not_stoppable": "it does not use Loopstop's library",
+    "unconfirmed": "its process has not acknowledged the order",
+    "working": "it is at work",
+    "stopping": "its process holds the order, and will refuse its next call",
+    "waiting": "it waits for an approval",
+    "stopped": "it was refused",
+    "ended": "it ended by itself",
+}
+_OUT_OF_TOUCH = "its process is out of touch, and may have died"
+
+
+class Target(BaseModel):
+    session: str
+    state: State
+    detail: str
+    still_running: bool = Field(description="Whether a span has come that started after the order.")
+    services: list[str]
+    processes: list[str]
+
+
+class Reach(BaseModel):
+    sessions: int
+    confirmed: int = Field(description="The sessions that are `waiting`, `stopped` or `ended`.")
+    targets: list[Target] = Field(description=f"The worst first, and {MOST_LISTED:,} at most.")
+    processes: int = Field(description="The processes that it concerns, idle ones included.")
+    silent: list[str] = Field(description="Those that are connected, and have yet to acknowledge it.")
+    out_of_touch: list[str] = Field(description="Those that vanished lately, and will get it if they return.")
+    settled: bool = Field(description="Whether every session is confirmed, and no process is silent.")
+
+
+class _Part(NamedTuple):
+    """One process's part in one session."""
+
+    session: str
+    process: str
+    service: str
+    state: State
+    detail: str = ""
+    still_running: bool = False
+
+
+def preview(order: Order, roster: Roster, locate: Locate) -> Reach:
+    """For an order that has not been given."""
+    return _Survey(order, [], roster, locate, is_given=False).reach()
+
+
+def follow(order: OrderRecord, roster: Roster, locate: Locate) -> Reach:
+    # Who is at work now says nothing of an order that is over.
+    present = roster if order.state == "standing" else Roster()
+    return _Survey(order, order.acknowledgements, present, locate, is_given=True).reach()
+
+
+class _Survey:
+    def __init__(
+        self, order: Order, heard: list[Acknowledged], roster: Roster, locate: Locate, is_given: bool
+    ) -> None:
+        self._order, self._roster, self._locate, self._is_given = order, roster, locate, is_given
+        self._now, self._given_at = time.time(), order.created_at.timestamp()
+        self._processes = roster.processes()
+        self._holders = {one.process for one in heard if not one.session}
+        self._heard: dict[tuple[str, str], list[Acknowledged]] = defaultdict(list)
+        for one in heard:
+            self._heard[one.process, one.session].append(one)
+
+    def reach(self) -> Reach:
+        by_session: dict[str, list[_Part]] = defaultdict(list)
+        for part in (*self._acknowledged(), *self._reported(), *self._sighted()):
+            by_session[part.session].append(part)
+        targets = sorted(map(_target, by_session.values()), key=lambda one: (_rank(one.state), one.session))
+        confirmed = sum(target.state in CONFIRMED for target in targets)
+        unheard = [one for one in self._unheard() if self._concerns(one)]
+        in_touch = [one.name for one in unheard if one.is_in_touch(self._now)]
+        silent = in_touch if self._is_given else []
+        return Reach(
+            sessions=len(targets),
+            confirmed=confirmed,
+            targets=targets[:MOST_LISTED],
+            processes=len({process for process, _ in self._heard}.union(in_touch)),
+            silent=silent[:MOST_LISTED],
+            out_of_touch=[one.name for one in unheard if not one.is_in_touch(self._now)][:MOST_LISTED],
+            settled=confirmed == len(targets) and not silent,
+        )
+
+    def _acknowledged(self) -> Iterator[_Part]:
+        """What processes have said of the order. This alone is kept on disk."""
+        for (name, session), heard in self._heard.items():
+            if not session:
+                continue
+            part = _Part(session, name, heard[0].service, "stopping")
+            said, process = {one.state for one in heard}, self._processes.get(name)
+            if state := next((one for one in ("stopped", "ended", "waiting") if one in said), None):
+                yield part._replace(state=state)
+            elif process and process.has_left:
+                yield part._replace(state="ended")
+            elif process and not process.is_in_touch(self._now):
+                yield part._replace(state="unconfirmed", detail=_OUT_OF_TOUCH)
+            else:
+                yield part
+
+    def _reported(self) -> Iterator[_Part]:
+        """The work of the processes that have said nothing of it."""
+        for process in self._unheard():
+            for work in filter(self._order.reaches, process.work):
+                if (process.name, work.session) in self._heard:
+                    continue
+                part = _Part(work.session, process.name, work.service, "unconfirmed")
+                if not process.is_in_touch(self._now):
+                    yield part._replace(detail=_OUT_OF_TOUCH)
+                else:
+                    yield part if self._is_given else part._replace(state="working")
+
+    def _sighted(self) -> Iterator[_Part]:
+        """What the spans show, whatever anyone has said."""
+        for name in self._roster.sessions_heard_since(self._given_at - _SIGHTED_SECONDS):
+            session, latest_run = self._locate(name)
+            if self._order.match.session not in (None, session):
+                continue
+            for seen in self._roster.sightings(name):
+                subject = replace(seen.subject, session=session, run=seen.subject.run or latest_run)
+                if self._order.reaches(subject) and (part := self._part_of(seen, subject)):
+                    yield part
+
+    def _part_of(self, seen: Sighting, subject: Subject) -> _Part | None:
+        runs_on = self._is_given and self._started_since(seen, subject.session)
+        part = _Part(subject.session, seen.process, subject.service, "running", still_running=runs_on)
+        if not seen.has_library:
+            told = ", and was told to stop when it asked" if seen.was_denied else ""
+            detail = f"{_DETAILS['not_stoppable']}{told}{', and is still running' * runs_on}"
+            return part._replace(state="not_stoppable", detail=detail)
+        if runs_on:
+            return part
+        if seen.process not in self._processes and (seen.process, subject.session) not in self._heard:
+            return part._replace(state="unconfirmed", detail="its process is not connected")
+        return None
+
+    def _started_since(self, seen: Sighting, session: str) -> bool:
+        # A process's own word is on the same clock as its spans, so no skew can mislead.
+        heard = [*self._heard.get((seen.process, session), ()), *self._heard.get((seen.process, ""), ())]
+        since_ns = max((one.clock_ns for one in heard), default=0) or self._given_at * 1e9
+        return seen.heard_at > self._given_at and seen.start_ns > since_ns
+
+    def _unheard(self) -> Iterator[Process]:
+        for process in self._processes.values():
+            is_missed = process.heard_at > self._given_at - _MISSED_SECONDS
+            if process.name not in self._holders and not process.has_left and (process.streams or is_missed):
+                yield process
+
+    def _concerns(self, process: Process) -> bool:
+        order, subject = self._order, process.subject
+        fits = order.token in (None, subject.token) and order.match.fits_process(subject)
+        return (fits and order.match.session is None) or any(map(order.reaches, process.work))
+
+
+def _target(parts: list[_Part]) -> Target:
+    worst = min(parts, key=lambda part: (_rank(part.state), not part.still_running))
+    return Target(
+        session=worst.session,
+        state=worst.state,
+        detail=worst.detail or _DETAILS[worst.state],
+        still_running=any(part.still_running for part in parts),
+        services=sorted({part.service for part in parts} - {""}),
+        processes=sorted({part.process for part in parts} - {""}),
+    )
+
+
+def _rank(state: State) -> int:
+    return get_args(State).index(state)
