@@ -32,6 +32,7 @@ class Notice(BaseModel):
 
 
 def of_finding(found: Found, stopped: bool, url: str) -> Notice:
+    why = shlex.quote(found.finding.detector)
     return Notice(
         type="stop" if stopped else "finding",
         by=found.finding.detector,
@@ -39,7 +40,7 @@ def of_finding(found: Found, stopped: bool, url: str) -> Notice:
         session=found.session,
         message=found.finding.message,
         link=f"{url}/api/v1/sessions/{quote(found.session, safe='')}",
-        command=_command("exempt" if stopped else "kill", found.session),
+        command=_command("exempt" if stopped else f"kill --reason {why}", found.session),
     )
 
 

@@ -169,7 +169,8 @@ def _check_server(settings: "Settings") -> Iterator[_Gap]:
     print(f"Server: answers at {printable(settings.url)}")
     standing = [] if answer["allow"] else [answer["order"]]
     with suppress(ServerError):  # An agent's token cannot list them.
-        standing = client.request("GET", "/api/v1/kills", seconds=5).json()
+        orders = client.request("GET", "/api/v1/orders", seconds=5).json()
+        standing = [order for order in orders if order["effect"] != "exempt"]
     if standing:
         what = f"{plural(len(standing), 'order stands', 'orders stand')}, and may refuse your agent."
         yield _Gap(what, "loopstop orders, then loopstop release ID", is_fault=False)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from loopstop_cli import analyze, control, doctor, exemptions, policy, run, serve
+from loopstop_cli import analyze, control, doctor, exemptions, listings, policy, run, serve
 from loopstop_cli.demo.command import demo
 from loopstop_cli.terminal import Failure, complain
 
@@ -23,13 +23,16 @@ app.command()(doctor.doctor)
 app.command()(serve.serve)
 app.command()(analyze.analyze)
 for command in (
-    control.sessions,
+    listings.sessions,
+    listings.watch,
     control.kill,
     control.release,
-    control.orders,
+    control.pause,
+    control.approve,
+    listings.orders,
     exemptions.observe,
     exemptions.exempt,
-    control.audit,
+    listings.audit,
 ):
     app.command()(command)
 app.add_typer(policy.app, name="policy")

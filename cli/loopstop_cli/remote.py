@@ -15,16 +15,17 @@ from loopstop_detection.text import printable
 Url = Annotated[
     str | None, typer.Option(envvar="LOOPSTOP_URL", help="The server. [default: http://127.0.0.1:4318]")
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-def seconds_in(duration: str | None) -> float | None:
+def seconds_in(duration: str | None, option: str = "--for") -> float | None:
     if duration is None:
         return None
     parts = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd])", duration)
     if not parts or not float(parts[1]):
-        raise Failure(f"--for takes a time such as 90s, 15m, 1h or 2d, not '{duration}'")
+        raise Failure(f"{option} takes a time such as 90s, 15m, 1h or 2d, not '{duration}'")
     return float(parts[1]) * _SECONDS[parts[2]]
 
 
@@ -47,7 +48,8 @@ def ask(url: str | None, method: str, path: str, **options: Any) -> Any:
 
 def warn_if_unknown(url: str | None, session: str) -> None:
     try:
-        ask(url, "GET", f"/sessions/{quote(session, safe='')}", seconds=2)
+        if not ask(url, "GET", "/reach", params={"session": session})["sessions"]:
+            ask(url, "GET", f"/sessions/{quote(session, safe='')}", seconds=2)
     except Failure as failure:
         if getattr(failure.__context__, "status", None) == 404:
             complain(f"the server has no spans of a session '{session}'. The order holds if one starts.")
@@ -56,7 +58,8 @@ def warn_if_unknown(url: str | None, session: str) -> None:
 def whom(order: dict[str, Any]) -> str:
     if order["match"]["all"]:
         return "everything"
-    whom = ", ".join(f"{key} {value}" for key, value in order["match"].items() if value)
+    named = [f"{key} {value}" for key, value in order["match"].items() if value and key != "resource"]
+    whom = ", ".join(named + [f"{key}={value}" for key, value in (order["match"]["resource"] or {}).items()])
     return printable(f"{plural(len(order['runs']), 'run')} of {whom}" if order["runs"] else whom)
 
 

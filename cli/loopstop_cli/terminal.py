@@ -1,5 +1,6 @@
 """What the commands share: their way of failing, of showing tables, and their common options."""
 
+import json
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
@@ -69,6 +70,11 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_row(*(Text(printable(cell)) for cell in row))
     # Piped output is for `grep` and `cut`, so its rows are not wrapped.
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def show_json(value: object) -> None:
+    # One line of ASCII, so that no text from a trace can act on a terminal.
+    print(json.dumps(value).replace("\x7f", "\\u007f"), flush=True)
 
 
 def plural(number: int, noun: str, nouns: str = "") -> str:

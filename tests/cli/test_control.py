@@ -21,7 +21,7 @@ def test_killing_everything_needs_a_yes_and_its_release_leaves_narrower_orders(s
     narrow = server.kill(session="a")
     assert "add --yes" in complaint(loopstop("kill", "--all", "--url", server.url))
     assert server.get("/check")["allow"]
-    assert loopstop("kill", "--all", "--yes", "--url", server.url).returncode == 0
+    assert loopstop("kill", "--all", "--yes", "--reason", "a drill", "--url", server.url).returncode == 0
     assert not server.get("/check")["allow"]
     assert "Still standing: 1 other order" in loopstop("release", "--all", "--url", server.url).stdout
     assert [order["id"] for order in server.get("/kills")] == [narrow]
@@ -30,9 +30,11 @@ def test_killing_everything_needs_a_yes_and_its_release_leaves_narrower_orders(s
 def test_mistakes_are_named(server):
     assert "say whom to stop" in complaint(loopstop("kill", "--url", server.url))
     assert "no standing order" in complaint(loopstop("release", "nope", "--url", server.url))
-    assert "no server answers" in complaint(loopstop("kill", "a", "--url", f"http://127.0.0.1:{free_port()}"))
+    assert "no server answers" in complaint(
+        loopstop("kill", "a", "--reason", "x", "--url", f"http://127.0.0.1:{free_port()}")
+    )
 
 
 def test_killing_a_session_that_was_never_seen_says_so(server):
-    done = loopstop("kill", "tpyo", "--url", server.url)
+    done = loopstop("kill", "tpyo", "--reason", "a test", "--url", server.url)
     assert (done.returncode, "no spans of a session 'tpyo'" in done.stderr) == (0, True)

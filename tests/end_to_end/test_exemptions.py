@@ -80,7 +80,7 @@ def test_another_senders_loop_is_reported_and_not_denied(server, session_id):
 
 
 def test_a_kill_may_expire(server, session_id):
-    command(server, "kill", session_id, "--for", "0.2s")
+    command(server, "kill", session_id, "--for", "0.2s", "--reason", "a test")
     eventually(lambda: server.get("/check", session=session_id)["allow"])
     assert server.get("/audit", limit=1)[0]["order"]["match"]["session"] == session_id
 

@@ -78,7 +78,7 @@ class Gate:
             self._mind_breaker(self._holds, conversation, on_loop)
         if conversation:
             with self._lock:
-                conversation.is_refused = False
+                conversation.is_refused, conversation.admitted_run = False, conversation.run
                 conversation.session.admitted[conversation.agent_path[-1]] = None
 
     async def await_leave(self, conversation: Conversation | None) -> None:
@@ -242,7 +242,9 @@ class Gate:
 
 
 def _is_new(conversation: Conversation | None) -> bool:
-    return conversation is not None and conversation.agent_path[-1] not in conversation.session.admitted
+    if conversation is None or conversation.admitted_run == conversation.run:
+        return False
+    return conversation.agent_path[-1] not in conversation.session.admitted
 
 
 def _resume(conversation: Conversation | None) -> None:

@@ -172,6 +172,7 @@ class Conversation:
     # Whether a request is on its way, and whether the gate's last word was no.
     is_asking: bool = False
     is_refused: bool = False
+    admitted_run: str = ""
     # The last reply: its span, its time, the tools that it asked for, and those that have run with spans.
     reply_span: SpanContext | None = None
     replied_ns: int = 0
