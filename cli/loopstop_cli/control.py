@@ -144,7 +144,7 @@ def _match(verb: str, everything: bool, resource: list[str] | None, **named: str
             raise Failure(f"--resource gives {key} two values, and no process could have both")
     if bool(match) == everything:
         raise Failure(
-            f"say whom to {verb}: a session, --agent, --service, --user or --resource, or else --all by itself"
+            f"say whom to {verb}: a session, --agent, --service, --user, --resource, or --all by itself"
         )
     return match or {"all": True}
 
