@@ -27,6 +27,10 @@ _MIGRATIONS = (
     ALTER TABLE audit ADD COLUMN detail TEXT NOT NULL DEFAULT '';
     ALTER TABLE acknowledgements ADD COLUMN clock_ns INTEGER NOT NULL DEFAULT 0;
     """,
+    """
+    CREATE TABLE spend (account TEXT PRIMARY KEY, at REAL NOT NULL, hour BLOB NOT NULL, day BLOB NOT NULL);
+    CREATE INDEX spend_by_time ON spend (at);
+    """,
 )
 
 

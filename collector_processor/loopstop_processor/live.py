@@ -13,6 +13,7 @@ from loopstop_detection.recent import Recent
 from loopstop_detection.session import Session
 from loopstop_detection.step import CALLS, Step
 from loopstop_processor.roster import Roster
+from loopstop_processor.spending import Spending
 from loopstop_processor.user_sessions import UserSessions
 
 MAX_SESSIONS = 50_000
@@ -64,13 +65,16 @@ class _Seen:
 class LiveSessions:
     """For one thread, but for `locate` and `tension`. `now` counts seconds and never goes back."""
 
-    def __init__(self, policy: Policy, roster: Roster | None = None) -> None:
+    def __init__(
+        self, policy: Policy, roster: Roster | None = None, spending: Spending | None = None
+    ) -> None:
         # Hears of each call once it is judged, with its session and run.
         self.on_call: Callable[[str, str, Step], None] = lambda *_: None
         # Any thread may replace it. Each session takes it up at its next step.
         self.policy = policy
         self._seen = _Seen()
         self._users = UserSessions(roster or Roster())
+        self._spending = spending
         self._index = SessionIndex(_TRACES, on_alias=self._merge)
         self._sessions: Recent[str, _Live] = Recent(MAX_SESSIONS)
         self._schedule: list[tuple[float, str]] = []
@@ -101,7 +105,9 @@ class LiveSessions:
             live.scheduled_for = None
             live.engine.follow(self.policy)
             for item in live.buffer.take(now):
-                findings = live.engine.observe(item)
+                findings = (
+                    self._spending.observe(item, live.engine) if self._spending else live.engine.observe(item)
+                )
                 if isinstance(item, Step):
                     findings += self._users.observe(session_id, item, live.engine)
                     if item.kind in CALLS:

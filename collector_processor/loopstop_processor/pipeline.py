@@ -15,6 +15,7 @@ from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.step import CALLS
 from loopstop_detection.text import printable
+from loopstop_processor import spend_limits
 from loopstop_processor.breakers import Breakers
 from loopstop_processor.errors import BadTrace, Unavailable
 from loopstop_processor.live import Found, LiveSessions
@@ -22,6 +23,7 @@ from loopstop_processor.order_book import OrderBook
 from loopstop_processor.otlp.batch import Batch
 from loopstop_processor.otlp.compression import inflate
 from loopstop_processor.roster import Roster
+from loopstop_processor.spending import Spending
 from loopstop_processor.store.rows import Rows
 from loopstop_processor.store.writer import Writer
 
@@ -67,7 +69,8 @@ class Pipeline:
         self._writer = writer
         self.roster = Roster()
         self.breakers = Breakers(lambda *whom: self.policy.rules(*whom).breaker, orders, self.roster)
-        self._live = LiveSessions(policy, self.roster)
+        self._spending = Spending(lambda: self.policy, orders)
+        self._live = LiveSessions(policy, self.roster, self._spending)
         self._live.on_call = self.breakers.note_call
         self._tend_at = 0.0
         self._known_findings: Recent[str, None] = Recent(100_000)
@@ -115,6 +118,10 @@ class Pipeline:
         """Finish the exports already submitted. Steps that still wait for others are left to replays."""
         self._exports.put(None)
         self._thread.join()
+        try:
+            self._spending.close()
+        except Unavailable as error:
+            logger.error("The latest spend could not be saved: %s", error)
 
     def _run(self) -> None:
         while True:
@@ -167,6 +174,10 @@ class Pipeline:
                 self.breakers.tend()
             except Unavailable as error:
                 logger.error("A circuit breaker could not be closed: %s", error)
+            try:
+                self._spending.tend()
+            except Unavailable as error:
+                logger.error("Budgets per hour and day could not be kept up: %s", error)
 
     def _judge(self) -> None:
         rows = Rows()
@@ -183,9 +194,13 @@ class Pipeline:
         stops = finding.stops and not found.observing and not self._orders.spares(found.subject())
         if stops:
             try:
-                self._orders.enforce(found.session, finding, found.step.token)
-                # One user's quota says nothing of the agent's health.
-                if finding.action is Action.KILL and not finding.detector.startswith("budget_user"):
+                if finding.detector in spend_limits.DETECTORS:
+                    self._spending.enforce(finding.detector, found.step)
+                else:
+                    self._orders.enforce(found.session, finding, found.step.token)
+                # A user's or a service's quota says nothing of the agent's health.
+                is_quota = finding.detector.startswith(("budget_user", "budget_service"))
+                if finding.action is Action.KILL and not is_quota:
                     run = found.step.stamp.run if found.step.stamp else self.locate(found.session)[1]
                     self.breakers.note_kill(found.session, run, found.step)
             except Unavailable as error:

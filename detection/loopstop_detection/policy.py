@@ -54,7 +54,7 @@ class Policy(Rules):
     def _budgets_fit_their_owners(self) -> Self:
         for kind in ("agents", "tools"):
             for name, override in getattr(self, kind).items():
-                for table in sorted(override.budgets.model_fields_set & {"session", "user"}):
+                for table in sorted(override.budgets.model_fields_set & {"session", "user", "service"}):
                     raise ValueError(
                         f"{kind}.{printable(name)}.budgets.{table} can be set only for a service"
                     )

@@ -142,7 +142,14 @@ class RunBudgets(SessionBudgets):
     depth: Count = 50
 
 
-class UserBudgets(Section):
+class SpendBudgets(Section):
+    dollars_per_hour: Amount = None
+    dollars_per_day: Amount = None
+    tokens_per_hour: Count = None
+    tokens_per_day: Count = None
+
+
+class UserBudgets(SpendBudgets):
     sessions: Count = None
 
 
@@ -151,6 +158,7 @@ class Budgets(Section):
     run: RunBudgets = RunBudgets()
     session: SessionBudgets = SessionBudgets()
     user: UserBudgets = UserBudgets()
+    service: SpendBudgets = SpendBudgets()
 
 
 class Pacing(Section):

@@ -29,6 +29,10 @@ class Usage:
         self.output_tokens: int | None = None
         self.spend = Spend(prices)
 
+    @property
+    def tokens(self) -> int:
+        return (self.input_tokens or 0) + (self.output_tokens or 0) + self.estimated_tokens
+
     def add(self, step: Step) -> None:
         self.steps += step.kind is Kind.MODEL
         self.tool_calls += step.kind is Kind.TOOL
@@ -71,11 +75,7 @@ class Usage:
         if budgets.seconds is not None:
             yield "seconds", (self.end_ns - self.start_ns) / 1e9, budgets.seconds
         if budgets.tokens is not None:
-            yield (
-                "tokens",
-                (self.input_tokens or 0) + (self.output_tokens or 0) + self.estimated_tokens,
-                budgets.tokens,
-            )
+            yield "tokens", self.tokens, budgets.tokens
         if budgets.dollars is not None:
             yield "dollars", self.spend.against(budgets.dollars), budgets.dollars
 
