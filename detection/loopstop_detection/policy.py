@@ -13,6 +13,7 @@ from loopstop_detection.rules import Price, Rules, SessionBudgets
 from loopstop_detection.text import canonical, digest, printable
 
 OVERRIDES = ("services", "agents", "tools")
+_FAULTS_SHOWN = 10
 
 
 class PolicyError(ValueError):
@@ -101,22 +102,31 @@ class Policy(Rules):
 PRESETS: Mapping[str, Policy] = {name: Policy.model_validate(changes) for name, changes in CHANGES.items()}
 
 
+def as_text(content: bytes) -> str:
+    try:
+        return content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PolicyError(f"it is not UTF-8 text (byte {error.start})") from None
+
+
 def parse_policy(content: bytes) -> Policy:
     try:
-        utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        table = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+        table = tomllib.loads(as_text(content))
         preset = table.pop("extends", "default")
         if not isinstance(preset, str) or preset not in CHANGES:
             raise PolicyError(f"extends: {printable(str(preset))} is no preset ({', '.join(CHANGES)})")
         return Policy.model_validate(_merged(CHANGES[preset], table))
-    except UnicodeDecodeError as error:
-        raise PolicyError(f"it is not UTF-8 text (byte {error.start})") from None
     except tomllib.TOMLDecodeError as error:
         raise PolicyError(f"it is not valid TOML: {error}") from None
     except RecursionError:
         raise PolicyError("it is nested too deeply") from None
     except ValidationError as error:
-        raise PolicyError("; ".join(map(_explain, error.errors()))) from None
+        raise PolicyError("; ".join(map(_explain, error.errors()[:_FAULTS_SHOWN]))) from None
+    except PolicyError:
+        raise
+    except ValueError:
+        # Python reads no integer of more than some thousand digits.
+        raise PolicyError("it has a number that is too long") from None
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,146 @@
+"""Where the server's policy lives, with each earlier version. The latest change wins, whoever made it."""
+
+import logging
+import sqlite3
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import AwareDatetime, BaseModel, Field
+
+from loopstop_detection.policy import PRESETS, Policy, PolicyError, parse_policy
+from loopstop_detection.text import printable
+from loopstop_processor import audit
+from loopstop_processor.control_file import ControlFile
+from loopstop_processor.policy_texts import differences
+
+logger = logging.getLogger("loopstop.policy")
+
+Source = Literal["preset", "file", "push", "restore"]
+
+
+class PolicyVersion(BaseModel):
+    version: int
+    at: AwareDatetime
+    source: Source = Field(description="`preset` and `file` are what `--policy` gave.")
+    author: str
+    reason: str
+    hash: str = Field(description="As in the findings that were made under it.")
+    changes: str = Field(description="How it differs from the version before.")
+    text: str = Field(description="TOML, as it was written.")
+
+
+class Refusal(BaseModel):
+    at: AwareDatetime
+    file: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Given:
+    """What `--policy` gave: a preset's name or a file's path, and the text."""
+
+    name: str
+    text: str
+    # Tells a file that was written over from one that was replaced.
+    inode: str = ""
+
+
+class PolicyBook:
+    """Safe to share between threads. A change is on disk before anyone is told of it."""
+
+    def __init__(self, file: ControlFile) -> None:
+        self.policy = PRESETS["default"]
+        # None until the first is given, and where the last was written by a newer Loopstop.
+        self.current: PolicyVersion | None = None
+        self.given: Given | None = None
+        # Set for as long as the file cannot be used.
+        self.refused: Refusal | None = None
+        self._file = file
+        self._listeners: list[Callable[[PolicyVersion | Refusal], None]] = []
+        for latest in self.versions(1):
+            try:
+                self.policy = parse_policy(latest.text.encode())
+            except PolicyError as error:
+                logger.warning("Version %d of the policy cannot be used any more: %s.", latest.version, error)
+                return
+            self.current = latest.model_copy(update={"hash": self.policy.hash})
+        with file.held() as db:
+            for row in db.execute("SELECT * FROM given_policy"):
+                self.given = Given(**row)
+
+    def listen(self, listener: Callable[[PolicyVersion | Refusal], None]) -> None:
+        """Hear of each change and refusal, in order, on the thread that made it. It must not wait."""
+        self._listeners.append(listener)
+
+    def versions(self, limit: int, before: int | None = None) -> list[PolicyVersion]:
+        """The newest first."""
+        query = "SELECT * FROM policies WHERE version < ? ORDER BY version DESC LIMIT ?"
+        with self._file.held() as db:
+            rows = db.execute(query, (before or 2**63 - 1, limit)).fetchall()
+        return [PolicyVersion.model_validate(dict(row)) for row in rows]
+
+    def change(self, text: str, source: Source, author: str, reason: str) -> PolicyVersion:
+        """Raises PolicyError. The text that is in force already changes nothing, so a retry is safe."""
+        policy = parse_policy(text.encode())
+        with self._file.held() as db:
+            if self.current and self.current.text == text:
+                return self.current
+            with db:
+                version = self._write(db, policy, text, source, author, reason)
+            self._take_up(policy, version)
+            return version
+
+    def give(self, given: Given, reason: str) -> None:
+        """Raises PolicyError. Only if `--policy` says something new does it replace a pushed policy."""
+        policy, version = parse_policy(given.text.encode()), None
+        is_new = not self.given or not _means(self.given.text, policy)
+        source: Source = "preset" if given.name in PRESETS else "file"
+        with self._file.held() as db:
+            with db:
+                db.execute("DELETE FROM given_policy")
+                db.execute("INSERT INTO given_policy VALUES (?, ?, ?)", (given.name, given.text, given.inode))
+                if is_new:
+                    version = self._write(db, policy, given.text, source, f"{source}:{given.name}", reason)
+            self.given, self.refused = given, None
+            if version:
+                self._take_up(policy, version)
+
+    def refuse(self, file: str, cause: str) -> None:
+        refusal = Refusal(at=datetime.now(UTC), file=file, cause=printable(cause, 1000))
+        with self._file.held() as db:
+            with db:
+                audit.write(db, "refuse", f"file:{file}", refusal.cause, detail="an edit of the policy")
+            self.refused = refusal
+            logger.error("The policy stays as it was. %s is refused: %s.", printable(file), refusal.cause)
+            for listener in self._listeners:
+                listener(refusal)
+
+    def _write(
+        self, db: sqlite3.Connection, policy: Policy, text: str, source: Source, author: str, reason: str
+    ) -> PolicyVersion:
+        changes = differences(self.policy, policy)
+        row = (datetime.now(UTC).isoformat(), source, author, reason, policy.hash, changes, text)
+        number = db.execute("INSERT INTO policies VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
+        # The policy that a server first starts with is no change.
+        if number != 1:
+            audit.write(db, "policy", author, reason, detail=f"version {number}: {changes}")
+        written = db.execute("SELECT * FROM policies WHERE version = ?", (number,)).fetchone()
+        return PolicyVersion.model_validate(dict(written))
+
+    def _take_up(self, policy: Policy, version: PolicyVersion) -> None:
+        self.policy, self.current = policy, version
+        if version.version > 1:
+            by = printable(version.author, 200)
+            logger.info("The policy is now version %d, by %s: %s.", version.version, by, version.changes)
+            for listener in self._listeners:
+                listener(version)
+
+
+def _means(text: str, policy: Policy) -> bool:
+    """Read afresh, since an upgrade can change a policy's hash."""
+    try:
+        return parse_policy(text.encode()).hash == policy.hash
+    except PolicyError:
+        return False
