@@ -33,7 +33,7 @@ def create_app(routers: Iterable[APIRouter], tokens: Tokens) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
-        if request.method == "POST" and "json" not in request.headers.get("content-type", ""):
+        if request.method in ("POST", "PUT") and "json" not in request.headers.get("content-type", ""):
             return JSONResponse({"detail": "send JSON, with Content-Type: application/json"}, 415)
         faults = (
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"

@@ -17,6 +17,7 @@ from loopstop_detection.orders import Effect
 from loopstop_processor import audit
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
+from loopstop_processor.policy_book import PolicyBook
 from loopstop_processor.store.writer import Writer
 
 
@@ -25,8 +26,11 @@ class Readiness(BaseModel):
 
 
 class _Figures(Collector):
-    def __init__(self, orders: OrderBook, pipeline: Pipeline, push: Push, writer: Writer) -> None:
+    def __init__(
+        self, orders: OrderBook, pipeline: Pipeline, push: Push, writer: Writer, policies: PolicyBook
+    ) -> None:
         self._orders, self._pipeline, self._push, self._writer = orders, pipeline, push, writer
+        self._policies = policies
 
     def collect(self) -> Iterator[Metric]:
         counts = self._pipeline.counts()
@@ -49,13 +53,20 @@ class _Figures(Collector):
             ("live_sessions", "Sessions that are being judged.", counts["live_sessions"]),
             ("unanswered_bytes", "Exports that are accepted and not yet stored.", counts["unanswered_bytes"]),
             ("store_failing", "1 if the last write to ClickHouse failed.", int(self._writer.failing)),
+            (
+                "policy_file_refused",
+                "1 while the policy's file is refused.",
+                int(bool(self._policies.refused)),
+            ),
         ):
             yield GaugeMetricFamily(f"loopstop_{name}", meaning, value)
 
 
-def routes(orders: OrderBook, pipeline: Pipeline, push: Push, writer: Writer, threads: Executor) -> APIRouter:
+def routes(
+    orders: OrderBook, pipeline: Pipeline, push: Push, writer: Writer, policies: PolicyBook, threads: Executor
+) -> APIRouter:
     router, registry = APIRouter(tags=["monitoring"]), CollectorRegistry()
-    registry.register(_Figures(orders, pipeline, push, writer))
+    registry.register(_Figures(orders, pipeline, push, writer, policies))
     ProcessCollector(registry=registry)
 
     @router.get("/metrics", response_class=Response)

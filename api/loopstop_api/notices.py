@@ -21,7 +21,9 @@ class Notice(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     number: int = Field(0, description="Each is higher than the last.")
     at: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
-    type: Literal["finding", "stop", "kill", "pause", "block", "exempt", "release", "approve"]
+    type: Literal[
+        "finding", "stop", "kill", "pause", "block", "exempt", "release", "approve", "policy", "refuse"
+    ]
     # The detector, or the operator.
     by: str
     service: str = ""
@@ -74,6 +76,8 @@ _VERBS = {
     "exempt": "exempted",
     "approve": "approved",
     "release": "released the order on",
+    "policy": "changed the policy:",
+    "refuse": "is refused, and the policy stays as it was:",
 }
 
 

@@ -13,17 +13,28 @@ from pathlib import Path
 import uvicorn
 
 from loopstop._internal.addresses import is_loopback
-from loopstop_api import agent_routes, bulletin, control, monitoring, otlp_grpc, otlp_http, queries, quotas
+from loopstop_api import (
+    agent_routes,
+    bulletin,
+    control,
+    monitoring,
+    otlp_grpc,
+    otlp_http,
+    policies,
+    queries,
+    quotas,
+)
 from loopstop_api.app import create_app
 from loopstop_api.push import Push
 from loopstop_api.tokens import Tokens
 from loopstop_api.webhooks import Webhooks, WebhookSettings
-from loopstop_detection.policy import Policy
 from loopstop_processor import data_folder
 from loopstop_processor.control_file import ControlFile
 from loopstop_processor.errors import CannotStart
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
+from loopstop_processor.policy_book import PolicyBook
+from loopstop_processor.policy_file import PolicyFile
 from loopstop_processor.store.database import Database
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.writer import Writer
@@ -38,7 +49,8 @@ class ServerSettings:
     grpc_port: int
     data: Path
     clickhouse: str | None
-    policy: Policy
+    # A preset's name, or a file.
+    policy: str
     tokens: Tokens
     webhooks: WebhookSettings
 
@@ -48,6 +60,7 @@ class Listening:
     url: str
     grpc_address: str
     store: str
+    policy: str
 
 
 def serve(settings: ServerSettings, on_ready: Callable[[Listening], None]) -> None:
@@ -80,12 +93,18 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         control_file = stack.enter_context(closing(ControlFile(settings.data / "orders.sqlite3")))
         orders = OrderBook(control_file)
         orders.listen(notices.changed)
+        policy_book = PolicyBook(control_file)
+        policy_book.listen(lambda change: notices.post(policies.notice(change, notices.url)))
+        policy_file = stack.enter_context(closing(PolicyFile(settings.policy, policy_book)))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, policy_file.reload)
         database = Database(settings.data / "clickhouse", settings.clickhouse)
         reader = stack.enter_context(closing(Reader(database.prepare())))
         writer = stack.enter_context(closing(Writer(database.connect())))
-        pipeline = stack.enter_context(closing(Pipeline(settings.policy, orders, writer, notices.found)))
+        pipeline = stack.enter_context(closing(Pipeline(policy_book.policy, orders, writer, notices.found)))
         control_threads = stack.enter_context(ThreadPoolExecutor(4, "loopstop-control"))
         push = Push(orders)
+        policies.spread(policy_book, pipeline, push)
+        policy_file.watch()
 
         grpc_server = otlp_grpc.create_server(pipeline, settings.tokens)
         try:
@@ -100,8 +119,9 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             control.routes(orders, pipeline, control_threads),
             agent_routes.routes(orders, pipeline, push, control_threads),
             quotas.routes(),
+            policies.routes(policy_book, control_threads),
             bulletin.routes(notices),
-            monitoring.routes(orders, pipeline, push, writer, control_threads),
+            monitoring.routes(orders, pipeline, push, writer, policy_book, control_threads),
             queries.routes(reader, orders, pipeline),
         )
         config = uvicorn.Config(
@@ -113,7 +133,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             # Longer than a sender's pause between batches, which would otherwise race the close.
             timeout_keep_alive=75,
         )
-        listening = Listening(url, f"{address}:{grpc_port}", str(database))
+        listening = Listening(url, f"{address}:{grpc_port}", str(database), str(policy_book))
         http_server = _HttpServer(config, lambda: on_ready(listening), stopping)
         draining = asyncio.create_task(stopping.wait())
         # Push streams never end by themselves, and would hold the drain open.

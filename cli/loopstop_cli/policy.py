@@ -10,7 +10,9 @@ from loopstop_cli.remote import Url, ask, author, local_time
 from loopstop_cli.terminal import Failure, chosen_policy, show_table
 from loopstop_detection.text import printable
 
-app = typer.Typer(help="Look at a policy, or change the server's.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(
+    help="Look at a policy, or change the server's.", no_args_is_help=True, rich_markup_mode=None
+)
 
 Which = Annotated[
     str, typer.Argument(envvar="LOOPSTOP_POLICY", metavar="[NAME|FILE]", help="A preset or a TOML file.")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from loopstop_cli.terminal import SERVER_MODULES, Failure, PolicyOption, chosen_policy, require_server_extra
+from loopstop_cli.terminal import SERVER_MODULES, Failure, PolicyOption, require_server_extra
 
 
 def serve(
@@ -25,7 +25,6 @@ def serve(
 ) -> None:
     """Take OTLP traces, find loops across processes, and push kill orders."""
     require_server_extra("serve", [name for name in SERVER_MODULES if not (clickhouse and name == "chdb")])
-    rules = chosen_policy(policy)
     if port and port == grpc_port:
         raise Failure(f"--port and --grpc-port cannot both be {port}")
 
@@ -48,14 +47,14 @@ def serve(
             f"  OTLP/gRPC  {listening.grpc_address}\n"
             f"  Spans      {listening.store}\n"
             f"  Orders     {folder}\n"
-            f"  Policy     {policy} ({rules.mode})",
+            f"  Policy     {listening.policy}",
             flush=True,
         )
 
     try:
         tokens, webhooks = Tokens.from_environment(os.environ), WebhookSettings.from_environment(os.environ)
         server.serve(
-            server.ServerSettings(host, port, grpc_port, folder, clickhouse, rules, tokens, webhooks),
+            server.ServerSettings(host, port, grpc_port, folder, clickhouse, policy, tokens, webhooks),
             announce,
         )
     except CannotStart as error:

@@ -12,7 +12,7 @@ from loopstop_processor.control_file import ControlFile
 class AuditEntry(BaseModel):
     number: int
     at: AwareDatetime
-    action: str = Field(description="An order's effect, `release`, `approve` or `trial`.")
+    action: str = Field(description="An order's effect, `release`, `approve`, `trial`, `policy` or `refuse`.")
     author: str
     reason: str
     order: Order | None

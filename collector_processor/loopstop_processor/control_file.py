@@ -31,6 +31,13 @@ _MIGRATIONS = (
     CREATE TABLE spend (account TEXT PRIMARY KEY, at REAL NOT NULL, hour BLOB NOT NULL, day BLOB NOT NULL);
     CREATE INDEX spend_by_time ON spend (at);
     """,
+    """
+    CREATE TABLE policies (
+        version INTEGER PRIMARY KEY, at TEXT NOT NULL, source TEXT NOT NULL, author TEXT NOT NULL,
+        reason TEXT NOT NULL, hash TEXT NOT NULL, changes TEXT NOT NULL, text TEXT NOT NULL
+    );
+    CREATE TABLE given_policy (name TEXT NOT NULL, text TEXT NOT NULL, inode TEXT NOT NULL);
+    """,
 )
 
 

@@ -70,6 +70,16 @@ class PolicyBook:
             for row in db.execute("SELECT * FROM given_policy"):
                 self.given = Given(**row)
 
+    def __str__(self) -> str:
+        assert self.current
+        assert self.given
+        name = self.given.name
+        if self.current.source in ("push", "restore"):
+            name = f"version {self.current.version} by {self.current.author}, in place of {name}"
+        elif self.refused:
+            name += " as it was before an edit that is refused"
+        return printable(f"{name} ({self.policy.mode})")
+
     def listen(self, listener: Callable[[PolicyVersion | Refusal], None]) -> None:
         """Hear of each change and refusal, in order, on the thread that made it. It must not wait."""
         self._listeners.append(listener)

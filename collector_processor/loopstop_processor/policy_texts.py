@@ -32,7 +32,7 @@ def check_not_cut_off(text: str, before: str, in_place: bool) -> None:
     is_shortened = in_place and before.startswith(text)
     if is_shortened and parse_policy(text.encode()).hash != parse_policy(before.encode()).hash:
         raise PolicyError(
-            "it may be cut off, as it is only the start of what it was; if you mean that, end it with a comment"
+            "it may be cut off, as it is only the start of what it was; if not, end it with a comment"
         )
 
 

@@ -11,25 +11,29 @@ from tests.api.test_alerts import SECRET
 from tests.processes import Server, complaint, eventually, python, serving
 from tests.traces import Agent, stamped
 
-# Reads page after page. At the one that it is told to, it waits for a line, and then until its rules hold that.
+# Reads page after page. Where it is told to, it waits for some words, and then until its rules hold them.
 READER = python("""
-    import json, os, sys, time
+    import json, sys, time
     import loopstop, openai
 
     client, messages = openai.OpenAI(), [{"role": "user", "content": "Read the book."}]
     with loopstop.session(sys.argv[1]):
-        while (reply := client.chat.completions.create(model="m", messages=messages).choices[0].message).tool_calls:
-            page = json.loads(reply.tool_calls[0].function.arguments)["page"]
+        while True:
+            reply = client.chat.completions.create(model="m", messages=messages).choices[0].message
+            if not reply.tool_calls:
+                break
+            (asked,) = reply.tool_calls
+            page = json.loads(asked.function.arguments)["page"]
             if str(page) in sys.argv[2:]:
                 print("waiting", flush=True)
                 words, deadline = input(), time.monotonic() + 60
                 while words not in loopstop.prompt_rules() and time.monotonic() < deadline:
                     time.sleep(0.02)
                 print("going on", flush=True)
-            messages += [reply, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": f"Page {page}"}]
+            messages += [reply, {"role": "tool", "tool_call_id": asked.id, "content": f"Page {page}"}]
 """)
 FORKER = python("""
-    import os, sys, time
+    import os
     import loopstop
 
     def calls():
@@ -113,7 +117,11 @@ def test_raising_a_budget_saves_the_running_job_and_what_it_has_used_still_count
     found = {(one["after_llm_calls"], one["policy"]) for one in report["findings"] + report["live_findings"]}
     assert found == {(13, current["hash"])}
     (entry,) = [one for one in server.get("/audit") if one["reason"] == "the nightly job"]
-    assert (entry["action"], entry["author"], "4 -> 13" in entry["detail"]) == ("policy", current["author"], True)
+    assert (entry["action"], entry["author"], "4 -> 13" in entry["detail"]) == (
+        "policy",
+        current["author"],
+        True,
+    )
 
 
 def test_an_agent_with_a_policy_of_its_own_keeps_it(server, reader, tmp_path):
@@ -124,9 +132,7 @@ def test_an_agent_with_a_policy_of_its_own_keeps_it(server, reader, tmp_path):
 
 def test_the_servers_policy_holds_on_top_of_an_agents_own(server, reader, session_id):
     push(server, steps(2))
-    process, model = reader(server.url, "--policy", "default", waits_at=[1], pages=2000)
-    tell(process, "")
-    assert end_of(process, model)[0] == 3
+    assert end_of(*reader(server.url, "--policy", "default", pages=1000))[0] == 3
     assert [order["detector"] for order in server.report(session_id)["orders"]] == ["budget_steps"]
 
 
