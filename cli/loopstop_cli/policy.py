@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from loopstop_cli.remote import Url, ask, author, local_time
+from loopstop_cli.remote import AsJson, Url, ask, author, local_time
 from loopstop_cli.terminal import Failure, chosen_policy, show_table
 from loopstop_detection.text import printable
 
@@ -17,7 +17,6 @@ app = typer.Typer(
 Which = Annotated[
     str, typer.Argument(envvar="LOOPSTOP_POLICY", metavar="[NAME|FILE]", help="A preset or a TOML file.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="For scripts.")]
 
 _NOTE = "#: "
 
