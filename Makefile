@@ -15,7 +15,7 @@ TESTS_common := $(filter-out $(TESTS_crewai) $(TESTS_strands),$(wildcard tests/f
 TESTS_lowest := tests/frameworks/test_openai_client.py tests/frameworks/test_anthropic_client.py \
 	-k 'not tool_runner and not example and not second_session'
 
-.PHONY: help install demo bench test test-install test-frameworks test-lowest lint format pins
+.PHONY: help install demo bench test test-install test-frameworks test-node test-lowest lint format pins
 
 help: ## Show this list
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -48,6 +48,10 @@ $(ENVIRONMENTS)/%/.installed: $(INSTALLED) constraints/%.txt
 	@$(UV) venv --clear --python $(BIN)/python $(@D)
 	@$(UV) pip install --python $(@D) --constraints constraints/$*.txt --group $* --editable .
 	@touch $@
+
+test-node: $(INSTALLED) ## Run the Node example against a real server (needs Node 20.6 or later)
+	@cd examples/node && npm install --loglevel=error --no-package-lock --ignore-scripts --no-audit --no-fund
+	$(BIN)/python -m pytest -m node tests/end_to_end/test_node.py $(ARGS)
 
 test-lowest: $(INSTALLED) ## Run the agent's library on the lowest versions that its install allows
 	@$(UV) venv --clear --python $(BIN)/python $(LOWEST)
