@@ -100,6 +100,7 @@ class PolicyFile:
         before = self._book.given
         if before and before.name == found.name and before.text != found.text:
             check_not_empty(found.text)
-            if not trusted:
-                check_not_cut_off(found.text, before.text, in_place=before.inode == found.inode)
+            # A file that was moved into place had been written to its end.
+            if before.inode == found.inode and not trusted:
+                check_not_cut_off(found.text, before.text)
         self._book.give(found, reason)

@@ -25,12 +25,13 @@ def check_not_empty(text: str) -> None:
         raise PolicyError('it has no settings; to go back to the defaults, write extends = "default"')
 
 
-def check_not_cut_off(text: str, before: str, in_place: bool) -> None:
-    """So is `steps = 5`, where `steps = 5000` was being written."""
+def check_not_cut_off(text: str, before: str) -> None:
+    """So is `steps = 5`, where `steps = 5000` was being written over the text `before`."""
+    if parse_policy(text.encode()).hash == parse_policy(before.encode()).hash:
+        return
     if _ends_a_line(before) and not _ends_a_line(text) and not text.splitlines()[-1].lstrip().startswith("#"):
-        raise PolicyError("it may be cut off, as its last line has no line break; add one")
-    is_shortened = in_place and before.startswith(text)
-    if is_shortened and parse_policy(text.encode()).hash != parse_policy(before.encode()).hash:
+        raise PolicyError("it may be cut off, as its last line has no line break; if not, add one")
+    if before.startswith(text):
         raise PolicyError(
             "it may be cut off, as it is only the start of what it was; if not, end it with a comment"
         )

@@ -146,7 +146,7 @@ def _explain(error: Mapping[str, Any]) -> str:
         return str(error["msg"]).removeprefix("Value error, ")
     if error["type"] != "extra_forbidden":
         is_limit = "budgets" in path and error["type"] in ("int_type", "float_type")
-        return f"{key}: {error['msg']}" + (', or "off"' if is_limit else "")
+        return f"{key}: {error['msg'].removeprefix('Value error, ')}" + (', or "off"' if is_limit else "")
     section: Any = Policy
     for part in path[:-1]:
         section = get_args(section)[1] if get_args(section) else section.model_fields[part].annotation

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, StringConstraints
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    StringConstraints,
+    field_validator,
+)
 
 Response = Literal["off", "warn", "pause", "kill"]
 Mode = Literal["enforce", "observe"]
@@ -21,6 +29,14 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, validate_default=True
     )
+
+    @field_validator("*")
+    @classmethod
+    def _fits_arithmetic(cls, value: object) -> object:
+        # A larger one would pass here and overflow later, in every agent that follows the policy.
+        if isinstance(value, int | float) and value > 1e18:
+            raise ValueError("Input should be at most 1e18")
+        return value
 
 
 class Repeat(Section):

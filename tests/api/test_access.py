@@ -50,6 +50,13 @@ def test_each_route_is_open_to_just_the_roles_that_need_it(guarded):
     assert open_to({"Authorization": "Bearer é"}) == set()
 
 
+def test_a_change_of_policy_is_audited_under_the_tokens_name(guarded):
+    body = {"text": "budgets.run.steps = 5000", "reason": "a long job", "author": "someone else"}
+    assert guarded.call("PUT", "/api/v1/policy", json=body).status_code == 200
+    (entry,) = guarded.get("/audit", limit=1)
+    assert (entry["action"], entry["author"], entry["reason"]) == ("policy", "operator-1", "a long job")
+
+
 def test_grpc_takes_an_agents_spans_and_not_a_viewers(guarded):
     body = protobuf(Agent().loop(1).spans)
     with grpc.insecure_channel(f"127.0.0.1:{guarded.grpc_port}") as channel:

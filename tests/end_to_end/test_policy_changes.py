@@ -1,5 +1,6 @@
 import json
 import signal
+import time
 
 import pytest
 from fastapi import FastAPI, Request
@@ -247,17 +248,22 @@ def test_an_edit_of_the_file_reaches_a_running_agent_and_people_hear_of_it_and_o
     assert "loopstop policy restore 1" in heard("slack")
 
 
-@pytest.mark.parametrize("event", [{"text": "[tools.read]\nis_harmless = true"}, ["another shape"]])
-def test_an_agent_leaves_a_policy_that_it_cannot_read_to_the_server(scripted, event):
+@pytest.mark.parametrize(
+    ("event", "is_ordered"), [({"text": "tools.read.is_harmless = true"}, False), (["another shape"], True)]
+)
+def test_an_agent_leaves_a_policy_that_it_cannot_read_to_the_server(scripted, event, is_ordered):
     newer = FastAPI()
+    order = {"id": "1", "match": {"all": True}, "reason": "a loop", "author": "it", "detector": "repeat"}
+    orders = [{**order, "created_at": "2026-01-01T00:00:00Z"}] * is_ordered
 
     @newer.get("/api/v1/push")
     def stream():
-        events = {"policy": event, "standing": {"now": 0, "orders": []}}
+        events = {"policy": event, "standing": {"now": time.time(), "orders": orders}}
         lines = [f"event: {name}\ndata: {json.dumps(data)}\n\n" for name, data in events.items()]
         return StreamingResponse(iter(lines), media_type="text/event-stream")
 
     model = scripted([call("search_web", query="acme")] * 8 + [say("Done.")])
     with serving(newer) as url:
         done = processes.loopstop("run", "--url", url, "--", *processes.AGENT, env=model.environment)
-    assert (done.returncode, done.stderr.count("cannot read its server's policy")) == (0, 1)
+    assert (done.returncode, len(model.requests)) == ((3, 0) if is_ordered else (0, 9))
+    assert done.stderr.count("cannot read its server's policy") == 1

@@ -89,6 +89,7 @@ def test_a_link_that_is_swapped_as_kubernetes_does_is_followed(place):
         (b"[budgets.run\n", "not valid TOML"),
         (b"[budgets.run]\nstep = 9\n", "the nearest is steps"),
         (b"budgets.run.steps = " + b"9" * 5000 + b"\n", "too long"),
+        (b"pacing.seconds = 1e300\n", "pacing.seconds: Input should be at most"),
         (b"\xe9\n", "not UTF-8"),
         (b"\0" * 40, "not valid TOML"),
         (b"#" * 300_000, "larger than"),
@@ -124,6 +125,15 @@ def test_the_end_of_a_file_can_be_removed_on_purpose(place, how):
     (place.replace if how == "replaced" else place.path.write_text)(shorter + "# End" * ("comment" in how))
     place.file.look(trusted=True) if how == "reloaded" else place.settle()
     assert (place.book.policy.tools, place.book.refused) == ({}, None)
+
+
+def test_a_missing_line_break_is_no_matter_where_nothing_can_have_been_lost(place):
+    place.path.write_text(GOOD.strip())
+    place.settle()
+    place.path.write_text(GOOD)
+    place.settle()
+    place.replace(RAISED.strip())
+    assert (place.settle(), place.audited) == (9000, ["policy"])
 
 
 def test_a_pushed_policy_stands_until_the_file_says_something_new(place):
