@@ -166,6 +166,39 @@ class Contract:
             way.run(model, search, HEALTHY)
         assert (model.requests, runs) == ([], [])
 
+    def test_a_pause_holds_the_work_until_it_is_approved(self, way, scripted, server, session_id):
+        def approve(order):
+            eventually(lambda: server.acknowledged(order, "waiting"))
+            while_paused.append((len(model.requests), len(runs)))
+            server.release(order)
+
+        def pause(_, step):
+            if step == 1:
+                body = {"match": {"session": session_id}, "reason": "a test"}
+                order = server.call("POST", "/api/v1/pauses", json=body).json()["id"]
+                eventually(lambda: server.acknowledged(order, "received"))
+                threading.Thread(target=approve, args=[order]).start()
+
+        loopstop.init(url=server.url)
+        model, (search, runs), while_paused = scripted(self.script(pause)), tool(), []
+        with loopstop.session(session_id):
+            assert way.run(model, search, HEALTHY) == "Done."
+        # A bare client has no say once a streamed reply is in the loop's hands.
+        assert while_paused in ([(2, 1)], [(2, 1 if self.gates_tools else 2)])
+        assert (len(model.requests), len(runs)) == (4, 3)
+
+    def test_an_order_on_a_sub_agent_leaves_its_parent_running(self, way, scripted, server, session_id):
+        def delegate(_):
+            with pytest.raises(loopstop.AgentKilled), loopstop.session(agent="helper"):
+                apart(lambda: way.run(model, inner, LOOP))
+
+        server.kill(session=session_id, agent="helper")
+        loopstop.init(url=server.url)
+        model, (inner, runs) = scripted(self.script()), tool()
+        with loopstop.session(session_id):
+            assert way.run(model, tool(delegate)[0], HEALTHY) == "Done."
+        assert (len(model.requests), runs) == (4, [])
+
     def test_a_reply_in_flight_is_cut_off_or_else_withheld(self, way, scripted, server, session_id):
         def slow(_, step):
             if step == 1 and way.cuts_model:
