@@ -39,6 +39,8 @@ class Found:
 
 @dataclass(slots=True)
 class _Live:
+    session: str
+    token: str
     engine: Session
     buffer: ReorderBuffer = field(default_factory=ReorderBuffer)
     heard_at: float = 0.0
@@ -89,20 +91,22 @@ class LiveSessions:
             return self._index.session_of(step)
         self._index.learn(step)
         session_id = self._index.session_of(step)
-        live = self._sessions[session_id] = self._sessions.get(session_id) or _Live(Session(self.policy))
+        key = self._key(session_id, step.token)
+        live = self._sessions.get(key) or _Live(session_id, step.token, Session(self.policy))
+        self._sessions[key] = live
         live.heard_at = now
         live.buffer.add(step, now)
-        self._reschedule(session_id, live)
+        self._reschedule(key, live)
         return session_id
 
     def judge(self, now: float) -> Iterator[Found]:
         """Judge every step that has waited long enough."""
         while self._schedule and self._schedule[0][0] <= now:
-            due, session_id = heapq.heappop(self._schedule)
-            live = self._sessions.get(session_id)
+            due, key = heapq.heappop(self._schedule)
+            live = self._sessions.get(key)
             if live is None or live.scheduled_for != due:
                 continue
-            live.scheduled_for = None
+            session_id, live.scheduled_for = live.session, None
             live.engine.follow(self.policy)
             for item in live.buffer.take(now):
                 findings = (
@@ -114,7 +118,7 @@ class LiveSessions:
                         self.on_call(session_id, item.stamp.run if item.stamp else live.engine.run, item)
                     observing = bool(item.stamp and item.stamp.observing)
                     yield from (Found(session_id, finding, item, observing) for finding in findings)
-            self._reschedule(session_id, live)
+            self._reschedule(key, live)
         while self._sessions and next(iter(self._sessions.values())).heard_at < now - IDLE_SECONDS:
             self._sessions.popitem(last=False)
 
@@ -135,17 +139,23 @@ class LiveSessions:
         live = self._sessions.get(session_id)
         return live.engine.judge.tension if live else None
 
-    def _reschedule(self, session_id: str, live: _Live) -> None:
+    def _key(self, session_id: str, token: str) -> str:
+        """Each token's spans are judged apart, or one could use up the budgets of another's session."""
+        first, apart = self._sessions.get(session_id), f"{session_id}\0{token}"
+        return apart if (first and first.token != token) or apart in self._sessions else session_id
+
+    def _reschedule(self, key: str, live: _Live) -> None:
         due = live.buffer.next_due()
         if due is not None and (live.scheduled_for is None or due < live.scheduled_for):
             live.scheduled_for = due
-            heapq.heappush(self._schedule, (due, session_id))
+            heapq.heappush(self._schedule, (due, key))
 
     def _merge(self, alias: str, session_id: str) -> None:
         self._new_aliases.append((alias, session_id))
         if (old := self._sessions.pop(alias, None)) is None:
             return
-        live = self._sessions[session_id] = self._sessions.get(session_id) or old
+        old.session, key = session_id, self._key(session_id, old.token)
+        live = self._sessions[key] = self._sessions.get(key) or old
         if live is not old:
             live.buffer.absorb(old.buffer)
             # What was judged under the old name is missing from this session's memory.
@@ -153,4 +163,4 @@ class LiveSessions:
                 live.engine.observe(Gap())
         live.heard_at = max(live.heard_at, old.heard_at)
         live.scheduled_for = None
-        self._reschedule(session_id, live)
+        self._reschedule(key, live)

@@ -117,8 +117,9 @@ class StandingOrders:
 
     def _in_force(self, subject: Subject, now: datetime) -> list[Order]:
         orders = self._all_reaching(subject, now)
-        spared = any(order.effect == "exempt" for order in orders)
-        return [order for order in orders if order.effect != "exempt" and not (spared and order.detector)]
+        if any(order.effect == "exempt" for order in orders):
+            return [order for order in orders if order.effect != "exempt" and order.detector is None]
+        return orders
 
     def _all_reaching(self, subject: Subject, now: datetime) -> list[Order]:
         return [

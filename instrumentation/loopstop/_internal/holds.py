@@ -35,7 +35,7 @@ class Holds:
         self._sleepers: set[Callable[[], object]] = set()
         # By order and session: whether the server let it pass a breaker, and when.
         self._answers: Recent[tuple[str, str], tuple[bool, float]] = Recent(_REMEMBERED)
-        self._told: Recent[tuple[str, str], None] = Recent(_REMEMBERED)
+        self._told: Recent[tuple[str, str], Order] = Recent(_REMEMBERED)
 
     def pause(self, subject: Subject) -> Order | None:
         return self._first("pause", subject)
@@ -86,10 +86,12 @@ class Holds:
         if order is None or any(self._obeys(kill, subject) for kill in self._link.feed.reaching(subject)):
             return False
         with self._lock:
-            is_news = (order.id, subject.session) not in self._told
-            self._told[order.id, subject.session] = None
-        if is_news:
+            told = self._told.get((order.id, subject.session))
+            self._told[order.id, subject.session] = order
+        # Again when the server's copy takes the place of ours: until it had one, it could keep no word of it.
+        if told is not order:
             self._link.acknowledge(order, "waiting", subject.session)
+        if told is None:
             reason = printable(order.reason).rstrip(".")
             logger.warning("Loopstop paused this agent: %s. To go on: loopstop approve %s", reason, order.id)
         return True
