@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from loopstop_api.control import Words
 from loopstop_api.notices import Notice
-from loopstop_api.problems import UNKNOWN
+from loopstop_api.problems import UNKNOWN, problems
 from loopstop_api.push import Push
 from loopstop_detection.policy import PolicyError
 from loopstop_detection.text import printable
@@ -19,6 +19,15 @@ from loopstop_processor.policy_book import PolicyBook, PolicyVersion, Refusal, S
 from loopstop_processor.policy_texts import MOST_BYTES, check_not_empty, check_usable
 
 T = TypeVar("T")
+
+_ON_DISK = problems({422: "The request is invalid.", 503: "The policies cannot be read or written."})
+_CHANGE = _ON_DISK | problems(
+    {
+        400: "The body cannot be read.",
+        415: "The body is not JSON.",
+        422: "The request or the policy is invalid, and the old policy stays.",
+    }
+)
 
 
 class _Change(BaseModel):
@@ -86,12 +95,12 @@ def routes(book: PolicyBook, threads: Executor) -> APIRouter:
         assert book.current
         return CurrentPolicy(**dict(book.current), refused=book.refused)
 
-    @router.put("")
+    @router.put("", responses=_CHANGE)
     async def push_policy(body: NewPolicy, request: Request) -> PolicyVersion:
         """Replace the whole policy with a TOML text, in the server and in the agents that follow it."""
         return await change(body.text, "push", body, request)
 
-    @router.get("/versions")
+    @router.get("/versions", responses=_ON_DISK)
     async def policy_versions(
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
         before: Annotated[int | None, Query(ge=1, lt=2**53, description="A version.")] = None,
@@ -99,7 +108,7 @@ def routes(book: PolicyBook, threads: Executor) -> APIRouter:
         """Each policy that has been in force, the newest first."""
         return await off_the_loop(lambda: book.versions(limit, before))
 
-    @router.post("/restore", responses=UNKNOWN)
+    @router.post("/restore", responses=_CHANGE | UNKNOWN)
     async def restore_policy(body: EarlierPolicy, request: Request) -> PolicyVersion:
         """Put an earlier policy in force again, as a new version."""
         for earlier in await off_the_loop(lambda: book.versions(1, body.version + 1)):
