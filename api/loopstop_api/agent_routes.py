@@ -1,6 +1,5 @@
 """The routes by which agents hear of orders, and answer. None of them touches ClickHouse."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
 from contextlib import aclosing, nullcontext
@@ -11,6 +10,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
+from loopstop_api.acknowledgements import Acknowledgements
 from loopstop_api.attribute_pairs import Pairs, as_attributes
 from loopstop_api.push import Push
 from loopstop_detection.matches import Subject
@@ -43,6 +43,7 @@ class Permission(BaseModel):
 
 def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor) -> APIRouter:
     router, roster = APIRouter(prefix="/api/v1", tags=["agents"]), pipeline.roster
+    acknowledgements = Acknowledgements(orders, threads)
 
     def subject_of(asked: Question, request: Request) -> Subject:
         session_id, latest_run = pipeline.locate(asked.session)
@@ -103,6 +104,6 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
     @router.post("/acknowledgements", status_code=204)
     async def acknowledge(body: list[Acknowledgement]) -> None:
         """Those of an unknown order are passed over."""
-        await asyncio.get_running_loop().run_in_executor(threads, orders.acknowledge, body)
+        await acknowledgements.record(body)
 
     return router

@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse
 
 from loopstop_api.access import Access
 from loopstop_api.tokens import Tokens
+from loopstop_api.turnstile import Turnstile
 from loopstop_detection.text import printable
 from loopstop_processor.errors import Unavailable
 
@@ -23,6 +24,7 @@ def create_app(routers: Iterable[APIRouter], tokens: Tokens) -> FastAPI:
         # Where OTEL_EXPORTER_OTLP_ENDPOINT names this server, it would trace its own tracing without end.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    app.add_middleware(Turnstile)
     app.add_middleware(Access, tokens=tokens)
     for router in routers:
         app.include_router(router)

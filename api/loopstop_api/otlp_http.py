@@ -27,8 +27,9 @@ Handler = Callable[[bytes, bool, bool, str], Awaitable[Message]]
 
 def routes(pipeline: Pipeline) -> APIRouter:
     async def traces(body: bytes, is_json: bool, compressed: bool, token: str) -> Message:
-        answer = pipeline.submit(body, from_json if is_json else from_protobuf, compressed, token)
-        return traces_answer(await asyncio.wrap_future(answer))
+        decode = from_json if is_json else from_protobuf
+        # The future gets no name: with a refusal's traceback it would make a cycle that holds the body.
+        return traces_answer(await asyncio.wrap_future(pipeline.submit(body, decode, compressed, token)))
 
     router = APIRouter(tags=["OTLP"])
     router.post("/v1/traces", name="export_traces")(_endpoint(traces))

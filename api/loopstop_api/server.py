@@ -27,6 +27,7 @@ from loopstop_api import (
 from loopstop_api.app import create_app
 from loopstop_api.push import Push
 from loopstop_api.tokens import Tokens
+from loopstop_api.tuning import collect_garbage_rarely, new_event_loop, raise_open_files_limit
 from loopstop_api.webhooks import Webhooks, WebhookSettings
 from loopstop_processor import data_folder
 from loopstop_processor.control_file import ControlFile
@@ -70,7 +71,9 @@ def serve(settings: ServerSettings, on_ready: Callable[[Listening], None]) -> No
             f"on {settings.host}, other machines could read traces and stop agents: "
             "set LOOPSTOP_TOKEN to a secret, or listen on 127.0.0.1"
         )
-    asyncio.run(_serve(settings, on_ready))
+    raise_open_files_limit()
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(_serve(settings, on_ready))
     # All is stored and closed. An impatient second Ctrl-C has only the interpreter's exit left to spoil.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -138,6 +141,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         draining = asyncio.create_task(stopping.wait())
         # Push streams never end by themselves, and would hold the drain open.
         draining.add_done_callback(lambda _: push.close())
+        stack.callback(asyncio.create_task(collect_garbage_rarely()).cancel)
         await http_server.serve([listener])
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from loopstop_processor.errors import CannotStart, Unavailable
+from loopstop_processor.right_of_way import right_of_way
 
 # Append only: a file's `user_version` says how many of these it has had.
 _MIGRATIONS = (
@@ -56,7 +57,7 @@ class ControlFile:
     @contextmanager
     def held(self) -> Iterator[sqlite3.Connection]:
         """The connection, for this thread alone. `with` on it makes a transaction. Raises Unavailable."""
-        with self._lock:
+        with right_of_way, self._lock:
             try:
                 yield self._db
             except sqlite3.OperationalError as error:

@@ -12,6 +12,7 @@ from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.session import Session
 from loopstop_detection.step import CALLS, Step
+from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.roster import Roster
 from loopstop_processor.spending import Spending
 from loopstop_processor.user_sessions import UserSessions
@@ -109,6 +110,7 @@ class LiveSessions:
             session_id, live.scheduled_for = live.session, None
             live.engine.follow(self.policy)
             for item in live.buffer.take(now):
+                right_of_way.give_way()
                 findings = (
                     self._spending.observe(item, live.engine) if self._spending else live.engine.observe(item)
                 )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, Field, TypeAdapter
 
 from loopstop_detection.findings import Action, Finding
 from loopstop_detection.matches import Match, Subject
@@ -22,6 +22,15 @@ Listener = Callable[[Literal["order", "release"], Order, str], None]
 
 class Acknowledged(Acknowledgement):
     at: AwareDatetime
+
+
+_ACKNOWLEDGED = TypeAdapter(list[Acknowledged])
+_ACKNOWLEDGED_AS_JSON = """
+    SELECT json_group_array(json_object(
+        'order', order_id, 'state', state, 'process', process, 'service', service, 'session', session,
+        'at', at, 'clock_ns', clock_ns
+    )) FROM (SELECT * FROM acknowledgements WHERE order_id = ? ORDER BY rowid)
+"""
 
 
 class OrderRecord(Order):
@@ -129,15 +138,18 @@ class OrderBook:
                 self._tell("release", order, author)
 
     def acknowledge(self, acknowledgements: Iterable[Acknowledgement]) -> None:
+        """Takes a few thousand at most."""
         at = _now().isoformat()
-        with self.file.held() as db, db:
-            db.executemany(
-                "INSERT OR IGNORE INTO acknowledgements SELECT id, ?, ?, ?, ?, ?, ? FROM orders WHERE id = ?",
-                [
-                    (a.state, a.process, a.service, a.session, at, a.clock_ns, a.order)
-                    for a in acknowledgements
-                ],
-            )
+        rows = [(a.order, a.state, a.process, a.service, a.session, at, a.clock_ns) for a in acknowledgements]
+        # One statement, as in reading them: between rows, other threads would run while the file is held.
+        statement = (
+            "INSERT OR IGNORE INTO acknowledgements SELECT * FROM "
+            f"(VALUES {', '.join(['(?, ?, ?, ?, ?, ?, ?)'] * len(rows))}) "
+            "WHERE EXISTS (SELECT 1 FROM orders WHERE id = column1)"
+        )
+        if rows:
+            with self.file.held() as db, db:
+                db.execute(statement, [value for row in rows for value in row])
 
     def records(self, order_ids: Iterable[str]) -> list[OrderRecord]:
         return [record for order_id in order_ids if (record := self._record(order_id))]
@@ -168,8 +180,7 @@ class OrderBook:
         # The file is held for the reading alone, so that a long list keeps no new order waiting.
         with self.file.held() as db:
             row = db.execute("SELECT body, released_at FROM orders WHERE id = ?", (order_id,)).fetchone()
-            query = "SELECT * FROM acknowledgements WHERE order_id = ? ORDER BY rowid"
-            heard = db.execute(query, (order_id,)).fetchall()
+            (heard,) = db.execute(_ACKNOWLEDGED_AS_JSON, (order_id,)).fetchone()
         if row is None:
             return None
         order = Order.model_validate_json(row["body"])
@@ -177,7 +188,7 @@ class OrderBook:
             **dict(order),
             state="released" if row["released_at"] else "standing" if order.stands(_now()) else "expired",
             released_at=row["released_at"],
-            acknowledgements=[Acknowledged.model_validate({**one, "order": order_id}) for one in heard],
+            acknowledgements=_ACKNOWLEDGED.validate_json(heard),
         )
 
     def _tell(self, change: Literal["order", "release"], order: Order, author: str) -> None:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from copy import copy
 from dataclasses import dataclass
 
 from loopstop_detection.dialects import read_step
@@ -22,6 +23,7 @@ from loopstop_processor.live import Found, LiveSessions
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.otlp.batch import Batch
 from loopstop_processor.otlp.compression import inflate
+from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.roster import Roster
 from loopstop_processor.spending import Spending
 from loopstop_processor.store.rows import Rows
@@ -149,6 +151,7 @@ class Pipeline:
         self._count("spans", len(batch.spans))
         rows, now = Rows(), time.monotonic()
         for received in batch.spans:
+            right_of_way.give_way()
             step = read_step(received.span)
             step.token = export.token
             session_id = self._live.add(step, now)
@@ -233,4 +236,6 @@ class Pipeline:
             export.answer.set_result(outcome)
         else:
             self._count("invalid" if isinstance(outcome, BadTrace) else "unavailable")
-            export.answer.set_exception(outcome)
+            # A copy has no traceback, whose frames would keep the body until a full garbage collection.
+            is_refusal = isinstance(outcome, BadTrace | Unavailable)
+            export.answer.set_exception(copy(outcome) if is_refusal else outcome)

@@ -11,6 +11,7 @@ from opentelemetry.proto.trace.v1 import trace_pb2
 
 from loopstop_detection.span import Span
 from loopstop_processor.errors import BadTrace
+from loopstop_processor.right_of_way import right_of_way
 
 # The last moment that ClickHouse's DateTime64(9) can hold, in 2262.
 _LATEST_NS = 2**63 - 1
@@ -40,6 +41,7 @@ class Batch:
             for scoped in group.scope_spans:
                 envelope = _envelope(group, scoped)
                 for original in scoped.spans:
+                    right_of_way.give_way()
                     if fault := _fault(original):
                         self.reject(fault)
                     else:

@@ -12,6 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from loopstop_detection.text import encodable, printable
 from loopstop_processor.errors import BadTrace
 from loopstop_processor.otlp.batch import Batch
+from loopstop_processor.right_of_way import right_of_way
 
 _ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
 # Ids are hex by the specification and base64 from some senders. No base64 id has one of these lengths.
@@ -67,6 +68,7 @@ def add_request(batch: Batch, document: object) -> None:
             spans = _take(scoped, "spans")
             parsed_spans = _parse(scoped, parsed_group.scope_spans.add()).spans
             for span in spans:
+                right_of_way.give_way()
                 try:
                     _parse(_with_base64_ids(span), parsed_spans.add())
                 except BadTrace as fault:

@@ -9,6 +9,7 @@ from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.insert import InsertContext
 
 from loopstop_processor.errors import Unavailable
+from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.store import chunks
 from loopstop_processor.store.database import brief
 from loopstop_processor.store.rows import BODY, CHUNK_IDS, COLUMNS, SESSION, Row, Rows, now_ms
@@ -109,6 +110,7 @@ class Writer:
         for row in spans:
             if len(row[BODY]) <= chunks.LARGEST_WHOLE_SPAN:
                 continue
+            right_of_way.give_way()
             ids = []
             for chunk in chunks.split(row[BODY]):
                 ids.append(chunks.chunk_id(chunk))
@@ -120,6 +122,7 @@ class Writer:
     def _insert(self, table: str, rows: list[Row]) -> None:
         if not rows:
             return
+        right_of_way.give_way()
         if table not in self._contexts:
             self._contexts[table] = self._client.create_insert_context(table, COLUMNS[table])
         self._client.insert(data=rows, context=self._contexts[table])

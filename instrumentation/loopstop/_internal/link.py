@@ -1,5 +1,6 @@
 """All that passes between this process and the server: spans out, orders in, acknowledgements out."""
 
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -20,6 +21,8 @@ from loopstop_detection.presence import Acknowledgement, Presence, Work
 from loopstop_detection.text import encodable
 
 FIRST_WAIT_SECONDS = 1.0
+# A fleet that answered an order all at once would be in the way of the next.
+ACKNOWLEDGEMENT_SECONDS = (0.02, 0.3)
 _ACKNOWLEDGEMENT_BYTES = 1024
 _SPAN_OVERHEAD_BYTES = 2048
 
@@ -45,7 +48,9 @@ class Link:
         )
         self._spans: Outbox[Outgoing] = Outbox("spans for the server", self._send_spans)
         self._acknowledgements: Outbox[Acknowledgement] = Outbox(
-            "acknowledgements", self._send_acknowledgements
+            "acknowledgements",
+            self._send_acknowledgements,
+            secrets.SystemRandom().uniform(*ACKNOWLEDGEMENT_SECONDS),
         )
 
     def subject(self) -> Subject:

@@ -36,7 +36,7 @@ class Outbox(Generic[T]):
         self._bytes = 0
         self._retry_at = 0.0
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        self._closing = False
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"loopstop {name}", daemon=True)
         self._thread.start()
 
@@ -55,7 +55,7 @@ class Outbox(Generic[T]):
     def close(self) -> None:
         """Give what is left one more try."""
         with self._changed:
-            self._closing = True
+            self._closing.set()
             self._changed.notify()
 
     def wait(self, deadline: float) -> None:
@@ -63,13 +63,12 @@ class Outbox(Generic[T]):
 
     def _run(self) -> None:
         while self._await_work():
-            if not self._closing:
-                time.sleep(self._linger)
+            self._closing.wait(self._linger)
             self._send(self._fresh)
-            if self._refused and (self._closing or time.monotonic() >= self._retry_at):
+            if self._refused and (self._closing.is_set() or time.monotonic() >= self._retry_at):
                 if self._send(self._refused):
                     self._retry_seconds = _FIRST_RETRY_SECONDS
-                elif self._closing:
+                elif self._closing.is_set():
                     return
                 else:
                     self._retry_at = time.monotonic() + self._retry_seconds
@@ -78,8 +77,8 @@ class Outbox(Generic[T]):
     def _await_work(self) -> bool:
         with self._changed:
             patience = max(0, self._retry_at - time.monotonic()) if self._refused else None
-            self._changed.wait_for(lambda: self._fresh or self._closing, patience)
-            return bool(self._fresh or self._refused or not self._closing)
+            self._changed.wait_for(lambda: self._fresh or self._closing.is_set(), patience)
+            return bool(self._fresh or self._refused or not self._closing.is_set())
 
     def _send(self, queue: deque[tuple[T, int]]) -> bool:
         batch, size = [], 0

@@ -1,0 +1,203 @@
+"""How long from `POST /api/v1/kills` until the last of 1,000 connected agents has stopped?
+
+    python benchmarks/kill_latency.py [--kills 200] [--agents 1000] [--load idle|large|small|overload]
+
+Each load gets a fresh `loopstop serve`. The clock starts before the operator connects, and stops when the
+last agent has the order in force. The release and the next kill each follow within 0.15 s, so they land among
+the fleet's acknowledgements and reports of presence.
+
+Four agents are processes with the whole library, timed until their code catches `AgentKilled`. A thousand
+Pythons do not fit on a small machine, so the others are stand-ins in one process. Each has its own
+connections, validates the order, puts it in its own `StandingOrders`, finds that it is reached, and answers.
+They take turns, and share the machine with the server and the senders, which adds time. All is on
+loopback, with no TLS and no tokens, which leaves out what a network and a proxy would add.
+"""
+
+import argparse
+import math
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from multiprocessing.connection import Connection
+from typing import Any
+
+import fleet
+import orjson
+from senders import Load, send
+
+from loopstop_api.tuning import raise_open_files_limit
+
+_LOADS = {"idle": Load(0, 0), "large": Load(8, 512), "small": Load(1000, 2), "overload": Load(400, 1024)}
+_REAL_AGENTS = 4
+_LONGEST_PAUSE_SECONDS = 0.15
+_WARM_UP_SECONDS = 3
+_ALONE_SECONDS = 6
+_PATIENCE_SECONDS = 120
+
+
+@contextmanager
+def server() -> Iterator[int]:
+    with tempfile.TemporaryDirectory() as data:
+        options = ["--port", "0", "--grpc-port", "0", "--data", data]
+        with subprocess.Popen(
+            [sys.executable, "-m", "loopstop_cli", "serve", *options], stdout=subprocess.PIPE, text=True
+        ) as process:
+            try:
+                assert process.stdout
+                yield int(process.stdout.readline().partition("127.0.0.1:")[2].split()[0])
+            finally:
+                process.kill()
+
+
+@contextmanager
+def running(target: Callable[..., None], *arguments: object) -> Iterator[None]:
+    process = multiprocessing.get_context("spawn").Process(target=target, args=arguments)
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
+        process.join()
+
+
+def call(port: int, method: str, path: str, body: object = None) -> bytes:
+    with closing(HTTPConnection("127.0.0.1", port, timeout=_PATIENCE_SECONDS)) as connection:
+        content = None if body is None else orjson.dumps(body)
+        connection.request(method, path, content, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        if response.status != 200:
+            raise ConnectionError(f"{method} {path} was answered with {response.status}")
+        return response.read()
+
+
+def heard(pipe: Connection) -> float:
+    if not pipe.poll(_PATIENCE_SECONDS):
+        raise TimeoutError("an agent never heard of an order or of its release")
+    return float(pipe.recv())
+
+
+class Meter:
+    """What the server has done since this was made, by its own metrics."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._started, self._before = time.monotonic(), self.now()
+
+    def now(self) -> dict[str, float]:
+        lines = call(self._port, "GET", "/metrics").decode().splitlines()
+        return {line.rsplit(" ", 1)[0]: float(line.split()[-1]) for line in lines if line[0] != "#"}
+
+    def exports(self, outcome: str) -> float:
+        name = f'loopstop_exports_total{{outcome="{outcome}"}}'
+        return self.now()[name] - self._before[name]
+
+    def stored_a_second(self) -> float:
+        return self.exports("stored") / (time.monotonic() - self._started)
+
+
+def kill_and_release(port: int, stand_ins: Connection, real: list[Connection]) -> tuple[str, float, float]:
+    """The order, and how long it and its release took."""
+    for agent in real:
+        agent.send("work")
+    for agent in real:
+        heard(agent)
+    time.sleep(random.uniform(0, _LONGEST_PAUSE_SECONDS))
+    started = time.monotonic()
+    answer = call(port, "POST", "/api/v1/kills", {"match": {"all": True}, "reason": "a benchmark"})
+    killed = max(heard(pipe) for pipe in (stand_ins, *real)) - started
+    order = orjson.loads(answer)["id"]
+    time.sleep(random.uniform(0, _LONGEST_PAUSE_SECONDS))
+    started = time.monotonic()
+    call(port, "DELETE", f"/api/v1/kills/{order}")
+    return order, killed, heard(stand_ins) - started
+
+
+def await_confirmations(port: int, order: str, agents: int) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        record = orjson.loads(call(port, "GET", f"/api/v1/kills/{order}"))
+        if len({one["process"] for one in record["acknowledgements"] if one["state"] == "stopped"}) == agents:
+            return
+        time.sleep(0.5)
+    raise TimeoutError("the server has not recorded every agent's stop")
+
+
+def milliseconds(seconds: list[float], percentile: int) -> float:
+    """By the nearest rank, so it is a time that was measured."""
+    return 1000 * sorted(seconds)[math.ceil(len(seconds) * percentile / 100) - 1]
+
+
+def measure(load: Load, agents: int, kills: int) -> dict[str, Any]:
+    with ExitStack() as stack:
+
+        def start(target: Callable[..., None], *arguments: object) -> Connection:
+            ours, theirs = multiprocessing.Pipe()
+            stack.enter_context(running(target, *arguments, theirs))
+            theirs.close()
+            return ours
+
+        port = stack.enter_context(server())
+        real = [start(fleet.real_agent, f"http://127.0.0.1:{port}") for _ in range(_REAL_AGENTS)]
+        stand_ins = start(fleet.stand_ins, port, agents - _REAL_AGENTS)
+        heard(stand_ins)
+        # Untimed: the agents are still importing, and have yet to open their other connections.
+        await_confirmations(port, kill_and_release(port, stand_ins, real)[0], agents)
+        alone = 0.0
+        if load.senders:
+            stack.enter_context(running(send, port, load))
+            time.sleep(_WARM_UP_SECONDS)
+            meter = Meter(port)
+            time.sleep(_ALONE_SECONDS)
+            alone = meter.stored_a_second()
+
+        meter, killed, released, backlog = Meter(port), [], [], []
+        for _ in range(kills):
+            order, kill_seconds, release_seconds = kill_and_release(port, stand_ins, real)
+            killed.append(kill_seconds)
+            released.append(release_seconds)
+            backlog.append(meter.now()["loopstop_unanswered_bytes"])
+        row = {
+            "connected": meter.now()["loopstop_connected_agents"],
+            "kill p50": milliseconds(killed, 50),
+            "p99": milliseconds(killed, 99),
+            "max": milliseconds(killed, 100),
+            "release p99": milliseconds(released, 99),
+            "spans/s before": alone * load.spans,
+            "during": meter.stored_a_second() * load.spans,
+            "least backlog KiB": min(backlog) / 1024,
+            "503s": meter.exports("unavailable"),
+        }
+        await_confirmations(port, order, agents)
+        return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time from a kill order to the last agent's stop.")
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--agents", type=int, default=1000)
+    parser.add_argument("--load", choices=_LOADS, action="append")
+    options = parser.parse_args()
+    if options.kills < 1 or options.agents <= _REAL_AGENTS:
+        parser.error(f"it takes at least one kill and {_REAL_AGENTS + 1} agents")
+    for name in [name for name in os.environ if name.startswith(("LOOPSTOP_", "OTEL_"))]:
+        del os.environ[name]
+    raise_open_files_limit()
+
+    print(f"{options.kills} kills for each load, on {os.cpu_count()} cores. Times are in ms.")
+    for number, name in enumerate(options.load or _LOADS):
+        row = measure(_LOADS[name], options.agents, options.kills)
+        if not number:
+            print(f"{'senders':18}" + "".join(f"  {heading:>6}" for heading in row))
+        cells = (f"  {value:{max(len(heading), 6)},.0f}" for heading, value in row.items())
+        print(f"{_LOADS[name]!s:18}" + "".join(cells), flush=True)
+
+
+if __name__ == "__main__":
+    main()
