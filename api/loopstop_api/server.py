@@ -36,6 +36,7 @@ from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
 from loopstop_processor.policy_book import PolicyBook
 from loopstop_processor.policy_file import PolicyFile
+from loopstop_processor.store.clients import Clients
 from loopstop_processor.store.database import Database
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.writer import Writer
@@ -101,8 +102,8 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         policy_file = stack.enter_context(closing(PolicyFile(settings.policy, policy_book)))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, policy_file.reload)
         database = Database(settings.data / "clickhouse", settings.clickhouse)
-        reader = stack.enter_context(closing(Reader(database.prepare())))
-        writer = stack.enter_context(closing(Writer(database.connect())))
+        clients = stack.enter_context(closing(Clients(database)))
+        reader, writer = Reader(clients), stack.enter_context(closing(Writer(clients)))
         pipeline = stack.enter_context(closing(Pipeline(policy_book.policy, orders, writer, notices.found)))
         control_threads = stack.enter_context(ThreadPoolExecutor(4, "loopstop-control"))
         push = Push(orders)

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.processes import complaint, free_port, loopstop, python
+from tests.processes import complaint, loopstop, python
 
 
 def serve(data, *options):
@@ -31,10 +31,12 @@ def test_a_data_folder_that_cannot_work_is_named(tmp_path):
     assert "with a '?' in it" in complaint(serve(tmp_path / "what?"))
 
 
-def test_an_absent_clickhouse_is_named_without_its_password(tmp_path):
-    address = f"127.0.0.1:{free_port()}"
-    message = complaint(serve(tmp_path, "--clickhouse", f"http://user:hunter2@{address}/db"))
-    assert f"cannot use ClickHouse at http://{address}/db" in message
+@pytest.mark.parametrize(
+    "dsn", ["postgres://user:hunter2@127.0.0.1/db", "http://user:hunter2@127.0.0.1:port/db"]
+)
+def test_a_dsn_that_can_never_work_is_named_without_its_password(tmp_path, dsn):
+    message = complaint(serve(tmp_path, "--clickhouse", dsn))
+    assert f"cannot use ClickHouse at {dsn.replace('user:hunter2@', '')}" in message
     assert "hunter2" not in message
 
 

@@ -10,6 +10,7 @@ from loopstop_detection.dialects import read_step
 from loopstop_processor.errors import CannotStart
 from loopstop_processor.otlp.batch import from_protobuf
 from loopstop_processor.store import chunks
+from loopstop_processor.store.clients import Clients
 from loopstop_processor.store.database import Database
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.rows import Rows
@@ -19,12 +20,13 @@ from tests.traces import Agent, put, request
 
 class Store:
     def __init__(self, database):
-        self.database, self.client = database, database.prepare()
-        self.writer, self.reader = Writer(database.connect()), Reader(self.client)
+        self.database, self.clients = database, Clients(database)
+        self.client = self.clients.for_reading()
+        self.writer, self.reader = Writer(self.clients), Reader(self.clients)
 
     def close(self):
         self.writer.close()
-        self.reader.close()
+        self.clients.close()
 
     def write(self, session, sent, aliases=()):
         rows, stored = Rows(), Future()
@@ -121,5 +123,5 @@ def test_a_failed_insert_is_reported_and_its_retry_is_stored_whole(store, sessio
 def test_a_store_from_a_newer_version_is_refused(store):
     store.client.command("INSERT INTO migrations (number) VALUES (999)")
     with pytest.raises(CannotStart, match="a newer Loopstop wrote it"):
-        store.database.prepare()
+        store.database.open()
     store.client.command("DELETE FROM migrations WHERE number = 999")

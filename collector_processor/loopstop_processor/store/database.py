@@ -9,13 +9,15 @@ from urllib.parse import unquote, urlsplit
 import clickhouse_connect
 from clickhouse_connect.driver.binding import quote_identifier
 from clickhouse_connect.driver.client import Client
-from clickhouse_connect.driver.exceptions import ClickHouseError
+from clickhouse_connect.driver.exceptions import ClickHouseError, DatabaseError, ProgrammingError
 
 from loopstop_detection.text import printable
-from loopstop_processor.errors import CannotStart
+from loopstop_processor.errors import CannotStart, Unavailable
 
 _DEFAULT_NAME = "loopstop"
 _SCHEMES = ("http", "https", "clickhouse", "clickhousedb", "chdb")
+# ClickHouse's codes for a read-only account, a refused user, password or address, and a missing grant.
+_REFUSALS = (164, 192, 193, 194, 195, 497, 516)
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,15 @@ class Database:
     folder: Path
     dsn: str | None = None
 
-    def prepare(self) -> Client:
-        """Create the database if it is new, apply the migrations that it lacks, and return a client."""
+    @property
+    def is_embedded(self) -> bool:
+        return self.dsn is None or self.dsn.startswith("chdb:")
+
+    def open(self) -> tuple[Client, Client]:
+        """Create the database if it is new, apply the migrations that it lacks, and return two clients.
+
+        Raises Unavailable if waiting may help, and else CannotStart.
+        """
         if self.dsn is None and "?" in str(self.folder.resolve()):
             # The engine would take the rest for options, and put the data somewhere else.
             raise CannotStart(f"the embedded ClickHouse cannot use a path with a '?' in it: {self.folder}")
@@ -39,15 +48,12 @@ class Database:
                 if not client.command(f"EXISTS DATABASE {name}"):
                     client.command(f"CREATE DATABASE IF NOT EXISTS {name}")
                 # Opened before the first is closed, or the embedded engine would stop and start again.
-                prepared = self.connect()
+                prepared = self._connect(self._name)
             _migrate(prepared)
+            return prepared, self._connect(self._name)
         except (ClickHouseError, ValueError) as error:
-            raise CannotStart(f"cannot use {self}: {brief(error)}") from None
-        return prepared
-
-    def connect(self) -> Client:
-        """A client of the caller's own. Calls on one client take turns, so the writer shares with no one."""
-        return self._connect(self._name)
+            failure = Unavailable if not self.is_embedded and _may_pass(error) else CannotStart
+            raise failure(f"cannot use {self}: {brief(error)}") from None
 
     def __str__(self) -> str:
         if self.dsn is None:
@@ -76,6 +82,13 @@ class Database:
 
 def brief(error: Exception) -> str:
     return printable(str(error).strip().split("\n")[0], 300)
+
+
+def _may_pass(error: Exception) -> bool:
+    """In doubt it may, since refusing to start leaves a fleet with no kill switch."""
+    if not isinstance(error, DatabaseError) or isinstance(error, ProgrammingError):
+        return False
+    return error.code not in _REFUSALS and not re.search(r"received HTTP status 4(?!08|29)", str(error))
 
 
 def _migrate(client: Client) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from pydantic import BaseModel, Field
@@ -14,6 +13,7 @@ from loopstop_detection.findings import Finding
 from loopstop_detection.report import Verdict, each_once, verdict
 from loopstop_processor.errors import Unavailable
 from loopstop_processor.store import chunks
+from loopstop_processor.store.clients import Clients
 from loopstop_processor.store.database import brief
 
 # Over HTTP, parameters travel in the URL.
@@ -36,11 +36,8 @@ class SessionSummary(BaseModel):
 
 
 class Reader:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-
-    def close(self) -> None:
-        self._client.close()
+    def __init__(self, clients: Clients) -> None:
+        self._clients = clients
 
     def names(self, name: str) -> SessionNames:
         """The session that this id or alias stands for."""
@@ -154,6 +151,6 @@ class Reader:
     def _query(self, query: str, parameters: dict[str, Any], binary: Sequence[str] = ()) -> Sequence[Any]:
         try:
             formats: dict[str, Any] = dict.fromkeys(binary, "bytes")
-            return self._client.query(query, parameters, column_formats=formats).result_rows
+            return self._clients.for_reading().query(query, parameters, column_formats=formats).result_rows
         except ClickHouseError as error:
             raise Unavailable(f"the store cannot be read: {brief(error)}") from error

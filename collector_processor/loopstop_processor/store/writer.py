@@ -5,12 +5,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.insert import InsertContext
 
 from loopstop_processor.errors import Unavailable
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.store import chunks
+from loopstop_processor.store.clients import Clients
 from loopstop_processor.store.database import brief
 from loopstop_processor.store.rows import BODY, CHUNK_IDS, COLUMNS, SESSION, Row, Rows, now_ms
 
@@ -28,20 +28,24 @@ _DAY_MS = 86_400_000
 
 
 class Writer:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, clients: Clients) -> None:
+        self._clients = clients
         self._contexts: dict[str, InsertContext] = {}
         self._changed = threading.Condition()
         self._waiting: list[tuple[Rows, Done | None]] = []
         self._waiting_spans = 0
         self._closing = False
-        self.failing = False
+        self._failed = False
         # A sender resends refused spans, but these are made only once, so they are kept until stored.
         self._owed: dict[str, deque[Row]] = {t: deque(maxlen=_OWED_ROWS) for t in ("aliases", "findings")}
         self._stored_chunks: set[int] = set()
         self._chunk_day = 0
         self._thread = threading.Thread(target=self._run, name="loopstop-writer", daemon=True)
         self._thread.start()
+
+    @property
+    def failing(self) -> bool:
+        return self._failed or not self._clients.are_open
 
     def write(self, rows: Rows, done: Done | None = None) -> None:
         """Queue rows. `done` is called on the writer's thread, with the failure if there was one."""
@@ -55,7 +59,6 @@ class Writer:
             self._closing = True
             self._changed.notify()
         self._thread.join()
-        self._client.close()
 
     def _run(self) -> None:
         closing = False
@@ -77,14 +80,14 @@ class Writer:
         try:
             self._commit(group)
         except Exception as error:
-            if not self.failing:
+            if not self._failed:
                 logger.error("Spans cannot be stored, and senders are told to retry: %s", brief(error))
-            self.failing = True
+            self._failed = True
             self._contexts.clear()
             return Unavailable(f"the spans could not be stored: {brief(error)}")
-        if self.failing:
+        if self._failed:
             logger.warning("Spans are being stored again.")
-        self.failing = False
+        self._failed = False
         return None
 
     def _commit(self, group: list[Rows]) -> None:
@@ -123,6 +126,7 @@ class Writer:
         if not rows:
             return
         right_of_way.give_way()
+        client = self._clients.for_writing()
         if table not in self._contexts:
-            self._contexts[table] = self._client.create_insert_context(table, COLUMNS[table])
-        self._client.insert(data=rows, context=self._contexts[table])
+            self._contexts[table] = client.create_insert_context(table, COLUMNS[table])
+        client.insert(data=rows, context=self._contexts[table])
