@@ -6,16 +6,26 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body
 
+from loopstop_api.problems import problems
 from loopstop_detection.quotas import MOST_AT_ONCE, QuotaAnswer, QuotaRequest
 from loopstop_processor.quotas import Quotas
 
 _BETWEEN_PAUSES = 16
+_REFUSALS = problems(
+    {
+        400: "The body cannot be read.",
+        401: "The token is missing or wrong.",
+        403: "This caller may not ask.",
+        415: "The body is not JSON.",
+        422: "A request makes no sense, and none was counted.",
+    }
+)
 
 
 def routes() -> APIRouter:
     router, quotas = APIRouter(prefix="/api/v1", tags=["control"]), Quotas()
 
-    @router.post("/quotas")
+    @router.post("/quotas", responses=_REFUSALS)
     async def ask_for_turns(
         requests: Annotated[list[QuotaRequest], Body(max_length=MOST_AT_ONCE)],
     ) -> list[QuotaAnswer]:

@@ -174,7 +174,15 @@ def test_a_kill_ends_the_wait_for_a_quota_that_others_have_used(server, connect,
 
 @pytest.mark.parametrize(
     "fault",
-    ['"calls": 0', '"seconds": NaN', '"seconds": 1e999', '"tool": "\\ud800"', f'"session": "{"s" * 257}"'],
+    [
+        f'"seconds": {10**400}',
+        '"calls": 0',
+        '"seconds": NaN',
+        '"seconds": 1e999',
+        '"tool": "\\ud800"',
+        f'"session": "{"s" * 257}"',
+    ],
+    ids=lambda fault: fault[:16],
 )
 def test_a_request_that_makes_no_sense_is_refused(server, fault):
     body = f'[{{"tool": "t", "calls": 1, "seconds": 1, "session": "s", "process": "p", {fault}}}]'

@@ -59,6 +59,17 @@ def test_a_user_is_stopped_across_processes_and_a_restart_until_an_operator_says
     assert (run("second", "ann"), len(model.requests)) == ("user_dollars_per_hour", asked)
     assert [server.get("/check", user=user)["allow"] for user in ("ann", "bob")] == [False, True]
 
+    def allow(dollars):
+        body = {"text": POLICY.replace("hour = 1", f"hour = {dollars}"), "reason": "a launch"}
+        assert server.call("PUT", "/api/v1/policy", json=body).ok
+
+    allow(1_000_000)
+    eventually(lambda: server.get("/check", user="ann")["allow"])
+    # What was spent before the restart still counts, so one small call is enough.
+    allow(1)
+    run("small", "ann")
+    (order,) = eventually(lambda: server.get("/kills"))
+
     assert loopstop("release", order["id"], "--url", server.url).returncode == 0
     assert run("third", "ann") == "Hello."
     eventually(lambda: server.report("third"))
