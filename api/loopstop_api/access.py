@@ -15,6 +15,8 @@ ONLY_ALLOWS: dict[Role, str] = {
     "viewer": "a viewer's token can only read",
 }
 
+UNGUARDED = ("/healthz", "/readyz")
+
 # A route that is not named here is closed to agents.
 _FOR_AGENTS = {
     *(("POST", f"/v1/{signal}") for signal in ("traces", "logs", "metrics")),
@@ -40,7 +42,7 @@ class Access:
         self._tokens = tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        guarded = scope["type"] == "http" and scope["path"] not in ("/healthz", "/readyz")
+        guarded = scope["type"] == "http" and scope["path"] not in UNGUARDED
         refusal = self._refusal(scope) if guarded else None
         await (refusal or self._app)(scope, receive, send)
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from loopstop_api.acknowledgements import Acknowledgements
 from loopstop_api.attribute_pairs import Pairs, as_attributes
+from loopstop_api.problems import Responses
 from loopstop_api.push import Push
 from loopstop_detection.matches import Subject
 from loopstop_detection.orders import Order
@@ -20,6 +21,7 @@ from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
 
 _ASK_AGAIN_SECONDS = 1
+_EVENTS: Responses = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
 
 
 class Question(BaseModel):
@@ -77,9 +79,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
                 return Permission(allow=False, reason=order.reason, order=order.id, retry_after=retry_after)
         return Permission(allow=True)
 
-    @router.get(
-        "/push", response_class=StreamingResponse, responses={200: {"content": {"text/event-stream": {}}}}
-    )
+    @router.get("/push", response_class=StreamingResponse, responses=_EVENTS)
     async def push_orders(
         request: Request,
         process: Annotated[str, Query(max_length=500, description="As in its presence.")] = "",

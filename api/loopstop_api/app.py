@@ -3,21 +3,28 @@
 from collections.abc import Iterable
 from importlib.metadata import version
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from loopstop_api import openapi
 from loopstop_api.access import Access
 from loopstop_api.tokens import Tokens
 from loopstop_api.turnstile import Turnstile
 from loopstop_detection.text import printable
 from loopstop_processor.errors import Unavailable
 
+# These bodies are parsed on the event loop, which orders need. OTLP has a limit of its own.
+_MOST_API_BYTES = 8 << 20
+
 
 def create_app(routers: Iterable[APIRouter], tokens: Tokens) -> FastAPI:
     app = FastAPI(
         title="Loopstop",
+        description=openapi.DESCRIPTION,
         version=version("loopstop"),
+        generate_unique_id_function=lambda route: route.name,
         # Both pages load scripts from a CDN. /openapi.json remains.
         docs_url=None,
         redoc_url=None,
@@ -25,17 +32,20 @@ def create_app(routers: Iterable[APIRouter], tokens: Tokens) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.add_middleware(Turnstile)
+    app.add_middleware(_limiting_bodies)
     app.add_middleware(Access, tokens=tokens)
     for router in routers:
         app.include_router(router)
 
-    @app.get("/healthz")
+    @app.get("/healthz", tags=["monitoring"])
     async def healthz() -> dict[str, str]:
+        """The process is up."""
         return {"status": "ok"}
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
-        if request.method in ("POST", "PUT") and "json" not in request.headers.get("content-type", ""):
+        is_of_body = any(fault["loc"][:1] == ("body",) for fault in error.errors())
+        if is_of_body and "json" not in request.headers.get("content-type", ""):
             return JSONResponse({"detail": "send JSON, with Content-Type: application/json"}, 415)
         faults = (
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"
@@ -47,4 +57,23 @@ def create_app(routers: Iterable[APIRouter], tokens: Tokens) -> FastAPI:
     async def unavailable(_: Request, error: Unavailable) -> JSONResponse:
         return JSONResponse({"detail": str(error)}, 503)
 
+    from_routes = app.openapi
+    app.openapi = lambda: openapi.completed(from_routes())  # type: ignore[method-assign]
     return app
+
+
+def _limiting_bodies(app: ASGIApp) -> ASGIApp:
+    async def limited(scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            if size > _MOST_API_BYTES:
+                raise HTTPException(413, f"the body is larger than the limit of {_MOST_API_BYTES >> 20} MiB")
+            return message
+
+        await app(scope, counted if scope["path"].startswith("/api/") else receive, send)
+
+    return limited

@@ -29,7 +29,7 @@ _TEN_YEARS = 10 * 365 * 86_400
 class _Given(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    match: Match
+    match: Match = Field(examples=[{"service": "billing", "resource": {"service.version": "1.4.2"}}])
     reason: Words
     author: Words = Field("api", description="Used only where the token has no name of its own.")
 

@@ -6,11 +6,13 @@ from concurrent.futures import Executor
 from typing import Literal, get_args
 
 from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from pydantic import BaseModel
 
+from loopstop_api.problems import problems
 from loopstop_api.push import Push
 from loopstop_detection.findings import Action
 from loopstop_detection.orders import Effect
@@ -69,12 +71,12 @@ def routes(
     registry.register(_Figures(orders, pipeline, push, writer, policies))
     ProcessCollector(registry=registry)
 
-    @router.get("/metrics", response_class=Response)
+    @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """For Prometheus."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    @router.get("/readyz")
+    @router.get("/readyz", responses=problems({503: "The orders cannot be read."}))
     async def ready() -> Readiness:
         """503 if orders cannot be read. Never for the store, without which the kill switch still works."""
         await asyncio.get_running_loop().run_in_executor(threads, audit.read, orders.file, 1)

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query
 from starlette.convertors import PathConvertor, register_url_convertor
 
+from loopstop_api.problems import UNKNOWN
 from loopstop_detection.text import printable
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
@@ -26,12 +27,13 @@ def routes(reader: Reader, orders: OrderBook, pipeline: Pipeline) -> APIRouter:
 
     @router.get("/sessions")
     def latest_sessions(limit: Annotated[int, Query(ge=1, le=100_000)] = 50) -> list[SessionSummary]:
+        """The sessions last heard from."""
         summaries = reader.latest(limit)
         for summary in summaries:
             summary.tension = pipeline.tension(summary.session_id)
         return summaries
 
-    @router.get("/sessions/{session_id:any_text}")
+    @router.get("/sessions/{session_id:any_text}", responses=UNKNOWN)
     def session_report(session_id: str) -> StoredReport:
         """The report on a session, found by its id or by the id of one of its traces."""
         report = stored_report(session_id, reader, orders, pipeline.policy)

@@ -23,7 +23,7 @@ _REFUSALS = problems(
 
 
 def routes() -> APIRouter:
-    router, quotas = APIRouter(prefix="/api/v1", tags=["control"]), Quotas()
+    router, quotas = APIRouter(prefix="/api/v1", tags=["agents"]), Quotas()
 
     @router.post("/quotas", responses=_REFUSALS)
     async def ask_for_turns(
