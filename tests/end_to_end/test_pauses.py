@@ -1,6 +1,7 @@
 import asyncio
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from openai import AsyncOpenAI
@@ -125,3 +126,30 @@ def test_a_pause_never_holds_up_an_event_loop(server, scripted, session_id, reco
 
     cancelled, answered = asyncio.run(host())
     assert (type(cancelled), answered.choices[0].message.content) == (asyncio.CancelledError, "Hello.")
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_pause_holds_a_tool_that_is_waiting_for_its_turn(server, session_id, recorded, awaited):
+    loopstop.init(url=server.url)
+    runs = []
+
+    async def search_async():
+        runs.append(None)
+
+    search = loopstop.tool(max_calls=1, per_seconds=1)(search_async if awaited else lambda: runs.append(None))
+
+    def work():
+        with loopstop.session(session_id):
+            for _ in range(3):
+                asyncio.run(search()) if awaited else search()
+
+    with ThreadPoolExecutor(1) as thread:
+        working = thread.submit(work)
+        eventually(lambda: runs)
+        server.call("POST", "/api/v1/pauses", json={"match": {"session": session_id}, "reason": "wait"})
+        eventually(lambda: server.acknowledged(server.get("/orders")[0]["id"], "received"))
+        before = len(runs)
+        order = waiting(server)
+        assert len(runs) == before < 3
+        server.release(order)
+    assert (working.result(), len(runs)) == (None, 3)

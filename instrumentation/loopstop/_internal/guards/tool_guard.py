@@ -45,6 +45,10 @@ class ToolGuard:
                 break
             waited = True
             self._sleep(seconds)
+            if runtime := self._call.runtime:
+                # A pause may have come meanwhile.
+                with shielded("checking for a pause"):
+                    runtime.gate.admit(self._call.conversation)
         if waited:
             self._note_wait()
 
@@ -59,6 +63,10 @@ class ToolGuard:
                 break
             waited = True
             await asyncio.sleep(seconds)
+            if runtime := self._call.runtime:
+                with shielded("checking for a pause"):
+                    await runtime.gate.await_approval(self._call.conversation)
+                    runtime.gate.check(self._call.conversation)
         if waited:
             self._note_wait()
 
