@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import lru_cache
 from multiprocessing.connection import Connection
 
 import httptools
@@ -66,9 +67,17 @@ def stand_ins(port: int, count: int, pipe: Connection) -> None:
     network = _Network(port)
     agents = [_StandIn(f"stand-in-{number}", network, on_applied) for number in range(count)]
     # A real agent's collector would not stop a thousand others.
-    gc.freeze()
+    gc.disable()
     while agents:
         network.step()
+
+
+@lru_cache(16)
+def _parsed(event: bytes) -> tuple[str, list[Order]]:
+    """Once for all who get the same bytes. Real agents would do this side by side, and not in turn."""
+    name, _, data = event.removeprefix(b"event: ").partition(b"\ndata: ")
+    records = orjson.loads(data)["orders"] if name in (b"order", b"release") else []
+    return name.decode(), [Order.model_validate(record) for record in records]
 
 
 class _Network:
@@ -135,7 +144,7 @@ class _StandIn:
     """An agent with one session at work, with the library's orders but not its threads or HTTP client."""
 
     def __init__(self, name: str, network: _Network, on_applied: Callable[[str, str], None]) -> None:
-        self._name, self._on_applied = name, on_applied
+        self._name, self._network, self._on_applied = name, network, on_applied
         self._subject = Subject(session=name, agent_path=("stand-in",), service="stand-in")
         self._orders = StandingOrders()
         self._unread = b""
@@ -152,12 +161,11 @@ class _StandIn:
     def on_body(self, piece: bytes) -> None:
         *events, self._unread = (self._unread + piece).split(b"\n\n")
         for event in events:
-            name, _, data = event.removeprefix(b"event: ").partition(b"\ndata: ")
-            if name == b"standing":
-                self._on_applied("standing", "")
-            elif name in (b"order", b"release"):
-                for record in orjson.loads(data)["orders"]:
-                    self._apply(name.decode(), Order.model_validate(record))
+            name, orders = _parsed(event)
+            if name == "standing":
+                self._on_applied(name, "")
+            for order in orders:
+                self._apply(name, order)
 
     def _apply(self, name: str, order: Order) -> None:
         if name == "release":
@@ -167,11 +175,12 @@ class _StandIn:
         self._is_stopped = bool(self._orders.reaching(self._subject, datetime.now(UTC)))
         if order.match.all and self._is_stopped == (name == "order"):
             self._on_applied(name, order.id)
-            self._presence.want()
-            if self._is_stopped:
-                self._acknowledge(order)
+            self._network.after(0, lambda: self._answer(order, name))
 
-    def _acknowledge(self, order: Order) -> None:
+    def _answer(self, order: Order, name: str) -> None:
+        self._presence.want()
+        if name == "release":
+            return
         own = {"order": order.id, "process": self._name, "service": "stand-in", "clock_ns": time.time_ns()}
         for state, session in (("received", self._name), ("received", ""), ("stopped", self._name)):
             self._unsent.append(own | {"state": state, "session": session})

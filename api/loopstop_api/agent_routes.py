@@ -88,7 +88,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
 
         async def events() -> AsyncIterator[bytes]:
             with roster.connected(process) if process else nullcontext():
-                async with aclosing(push.events()) as stream:
+                async with aclosing(push.events(request.state.connection)) as stream:
                     async for event in stream:
                         yield event
 

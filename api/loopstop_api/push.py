@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, field
 
 import orjson
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from loopstop_detection.orders import Order
 from loopstop_processor.order_book import OrderBook
@@ -17,9 +18,17 @@ _HEARTBEAT = b": heartbeat\n\n"
 
 @dataclass(slots=True, eq=False)
 class _Subscriber:
-    unsent: list[bytes] = field(default_factory=list)
-    unsent_bytes: int = 0
-    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    connection: asyncio.WriteTransport
+    most_unsent: int
+    dismissed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class HttpProtocol(HttpToolsProtocol):
+    """Leaves the connection in `request.state.connection`."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {**self.app_state, "connection": transport}
 
 
 class Push:
@@ -44,18 +53,24 @@ class Push:
         self._published[name] = event = _event(name, data)
         self._send(event)
 
-    async def events(self) -> AsyncGenerator[bytes, None]:
-        # Subscribing first can repeat a change that the full set already shows, but cannot miss one.
-        subscriber = _Subscriber()
+    async def events(self, connection: asyncio.WriteTransport) -> AsyncGenerator[bytes, None]:
+        """The body of a chunked response, which lasts until the server stops.
+
+        The events themselves are written straight to the connection. Waking a task for each subscriber, to
+        pass an order down through the framework, takes three times as long.
+        """
+        # Whatever holds back the headers until it has seen some of the body lets them go now.
+        yield b""
+        # `standing` comes last, because it is what an agent's first gate waits for. A change that it
+        # already shows may be repeated, but none can be missed.
+        opening = b"".join([*self._published.values(), _orders_event("standing", self._orders.standing())])
+        if self._closed or connection.is_closing():
+            return
+        connection.write(_chunk(opening))
+        subscriber = _Subscriber(connection, len(opening) + BACKLOG_BYTES)
         self._subscribers.add(subscriber)
         try:
-            # `standing` comes last, because it is what an agent's first gate waits for.
-            unsent = [*self._published.values(), _orders_event("standing", self._orders.standing())]
-            while subscriber in self._subscribers and not self._closed:
-                yield b"".join(unsent)
-                await subscriber.wake.wait()
-                subscriber.wake.clear()
-                unsent, subscriber.unsent, subscriber.unsent_bytes = subscriber.unsent, [], 0
+            await subscriber.dismissed.wait()
         finally:
             self._subscribers.discard(subscriber)
 
@@ -63,7 +78,9 @@ class Push:
         self._closed = True
         self._heartbeat.cancel()
         for subscriber in self._subscribers:
-            subscriber.wake.set()
+            subscriber.dismissed.set()
+            if subscriber.connection.get_write_buffer_size():
+                subscriber.connection.abort()
 
     def _changed(self, change: str, order: Order, _author: str) -> None:
         self._send(_orders_event(change, [order]))
@@ -73,20 +90,22 @@ class Push:
             self._loop.call_soon_threadsafe(self._broadcast, event)
 
     def _beat(self) -> None:
-        # One timer for all: a time-out on each subscriber's wait would cost more than sending the order.
         self._broadcast(_HEARTBEAT)
         self._heartbeat = self._loop.call_later(self._heartbeat_seconds, self._beat)
 
     def _broadcast(self, event: bytes) -> None:
-        for subscriber in list(self._subscribers):
-            if subscriber.unsent_bytes > BACKLOG_BYTES:
+        chunk = _chunk(event)
+        for subscriber in self._subscribers:
+            connection = subscriber.connection
+            if connection.get_write_buffer_size() > subscriber.most_unsent:
                 # It has stopped reading. When it connects again it gets the whole set.
-                self._subscribers.discard(subscriber)
-                subscriber.unsent.clear()
-            else:
-                subscriber.unsent.append(event)
-                subscriber.unsent_bytes += len(event)
-            subscriber.wake.set()
+                connection.abort()
+            elif not connection.is_closing():
+                connection.write(chunk)
+
+
+def _chunk(content: bytes) -> bytes:
+    return b"%x\r\n%s\r\n" % (len(content), content)
 
 
 def _orders_event(name: str, orders: Iterable[Order]) -> bytes:

@@ -25,7 +25,7 @@ from loopstop_api import (
     quotas,
 )
 from loopstop_api.app import create_app
-from loopstop_api.push import Push
+from loopstop_api.push import HttpProtocol, Push
 from loopstop_api.tokens import Tokens
 from loopstop_api.tuning import collect_garbage_rarely, new_event_loop, raise_open_files_limit
 from loopstop_api.webhooks import Webhooks, WebhookSettings
@@ -130,6 +130,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         )
         config = uvicorn.Config(
             create_app(routers, settings.tokens),
+            http=HttpProtocol,
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -15,6 +15,8 @@ _OPEN_MAX = 10_240
 _SWITCH_SECONDS = 0.001
 _SHARE_FOR_COLLECTING = 1 / 500
 _LEAST_SECONDS_BETWEEN_COLLECTIONS = 60
+# Python waits for ten before it looks at their survivors, which then takes ten times as long.
+_YOUNG_COLLECTIONS = 1
 _NEVER = 2**31 - 1
 
 
@@ -55,10 +57,10 @@ class _Selector(selectors.DefaultSelector):
 async def collect_garbage_rarely() -> None:
     """A full collection stops every thread, for longer with each live session, and finds little.
 
-    Python's own rule would run one every few seconds under load. Young objects are collected as ever.
+    Python's own rule would run one every few seconds under load. Young objects are still collected.
     """
     gc.freeze()
-    gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
+    gc.set_threshold(gc.get_threshold()[0], _YOUNG_COLLECTIONS, _NEVER)
     seconds = 0.0
     while True:
         await asyncio.sleep(max(_LEAST_SECONDS_BETWEEN_COLLECTIONS, seconds / _SHARE_FOR_COLLECTING))

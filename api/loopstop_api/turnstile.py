@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 # No agent waits for these. It does wait for `check` and for a quota, which go straight through.
 _CROWD = ("/v1/", "/api/v1/acknowledgements", "/api/v1/presence")
 _ORDERS = ("/api/v1/kills", "/api/v1/pauses", "/api/v1/exemptions", "/api/v1/orders")
-_AT_A_TIME = 8
+_AT_A_TIME = 2
 _LONGEST_HALT_SECONDS = 0.05
 
 
