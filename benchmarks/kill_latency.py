@@ -1,16 +1,19 @@
 """How long from `POST /api/v1/kills` until the last of 1,000 connected agents has stopped?
 
-    python benchmarks/kill_latency.py [--kills 200] [--agents 1000] [--load idle|large|small|overload]
+    python benchmarks/kill_latency.py [--kills 100] [--agents 1000] [--load idle|large|small|overload]
 
 Each load gets a fresh `loopstop serve`. The clock starts before the operator connects, and stops when the
-last agent has the order in force. The release and the next kill each follow within 0.15 s, so they land among
-the fleet's acknowledgements and reports of presence.
+last agent has the order in force. Kills come in fives. The first finds the fleet at rest. Each release, and
+each further kill, follows within 0.15 s, among the acknowledgements and reports that the last one set off.
 
 Four agents are processes with the whole library, timed until their code catches `AgentKilled`. A thousand
-Pythons do not fit on a small machine, so the others are stand-ins in one process. Each has its own
-connections, validates the order, puts it in its own `StandingOrders`, finds that it is reached, and answers.
-They take turns, and share the machine with the server and the senders, which adds time. All is on
-loopback, with no TLS and no tokens, which leaves out what a network and a proxy would add.
+Pythons do not fit on a small machine, so the others are stand-ins in one process. Each has three connections
+of its own, puts the order in its own `StandingOrders`, finds that it is reached, and answers as the library
+does. They share one parsing of the order, but otherwise take turns, on the cores that the server and the
+senders use too. All is on loopback, without TLS or tokens, and the fleet's connections are already open.
+
+A load's senders each export again as soon as they are answered. `least backlog` is the fewest bytes that were
+seen waiting in the server: above zero, ingest never caught up.
 """
 
 import argparse
@@ -26,7 +29,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from multiprocessing.connection import Connection
-from typing import Any
 
 import fleet
 import orjson
@@ -36,6 +38,8 @@ from loopstop_api.tuning import raise_open_files_limit
 
 _LOADS = {"idle": Load(0, 0), "large": Load(8, 512), "small": Load(1000, 2), "overload": Load(400, 1024)}
 _REAL_AGENTS = 4
+_KILLS_IN_A_ROW = 5
+_REST_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 0.15
 _WARM_UP_SECONDS = 3
 _ALONE_SECONDS = 6
@@ -125,7 +129,7 @@ def await_confirmations(port: int, order: str, agents: int) -> None:
         record = orjson.loads(call(port, "GET", f"/api/v1/kills/{order}"))
         if len({one["process"] for one in record["acknowledgements"] if one["state"] == "stopped"}) == agents:
             return
-        time.sleep(0.5)
+        time.sleep(0.25)
     raise TimeoutError("the server has not recorded every agent's stop")
 
 
@@ -134,7 +138,7 @@ def milliseconds(seconds: list[float], percentile: int) -> float:
     return 1000 * sorted(seconds)[math.ceil(len(seconds) * percentile / 100) - 1]
 
 
-def measure(load: Load, agents: int, kills: int) -> dict[str, Any]:
+def measure(load: Load, agents: int, kills: int) -> dict[str, float]:
     with ExitStack() as stack:
 
         def start(target: Callable[..., None], *arguments: object) -> Connection:
@@ -158,12 +162,15 @@ def measure(load: Load, agents: int, kills: int) -> dict[str, Any]:
             alone = meter.stored_a_second()
 
         meter, killed, released, backlog = Meter(port), [], [], []
-        for _ in range(kills):
+        for number in range(1, kills + 1):
             order, kill_seconds, release_seconds = kill_and_release(port, stand_ins, real)
             killed.append(kill_seconds)
             released.append(release_seconds)
             backlog.append(meter.now()["loopstop_unanswered_bytes"])
-        row = {
+            if number % _KILLS_IN_A_ROW == 0 or number == kills:
+                await_confirmations(port, order, agents)
+                time.sleep(_REST_SECONDS)
+        return {
             "connected": meter.now()["loopstop_connected_agents"],
             "kill p50": milliseconds(killed, 50),
             "p99": milliseconds(killed, 99),
@@ -174,13 +181,11 @@ def measure(load: Load, agents: int, kills: int) -> dict[str, Any]:
             "least backlog KiB": min(backlog) / 1024,
             "503s": meter.exports("unavailable"),
         }
-        await_confirmations(port, order, agents)
-        return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time from a kill order to the last agent's stop.")
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--agents", type=int, default=1000)
     parser.add_argument("--load", choices=_LOADS, action="append")
     options = parser.parse_args()

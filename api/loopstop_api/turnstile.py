@@ -6,10 +6,12 @@ from collections import deque
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # No agent waits for these. It does wait for `check` and for a quota, which go straight through.
-_CROWD = ("/v1/", "/api/v1/acknowledgements", "/api/v1/presence")
+_EXPORTS = "/v1/"
+_REPORTS = ("/api/v1/acknowledgements", "/api/v1/presence")
 _ORDERS = ("/api/v1/kills", "/api/v1/pauses", "/api/v1/exemptions", "/api/v1/orders")
-_AT_A_TIME = 2
 _LONGEST_HALT_SECONDS = 0.05
+
+_Line = deque[asyncio.Future[None]]
 
 
 class Turnstile:
@@ -20,14 +22,18 @@ class Turnstile:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._starting: deque[asyncio.Future[None]] = deque()
-        self._begun: deque[asyncio.Future[None]] = deque()
+        # A line each, so that neither kind can shut out the other, and what has begun is finished soon.
+        self._exports: _Line = deque()
+        self._reports: _Line = deque()
+        self._begun: _Line = deque()
         self._next_round: asyncio.Handle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "")
-        if path.startswith(_CROWD):
-            await self._in_turns(scope, receive, send)
+        if path.startswith(_EXPORTS):
+            await self._in_turns(self._exports, scope, receive, send)
+        elif path.startswith(_REPORTS):
+            await self._in_turns(self._reports, scope, receive, send)
         elif path.startswith(_ORDERS) and scope["method"] != "GET":
             await self._ahead(scope, receive, send)
         else:
@@ -41,7 +47,7 @@ class Turnstile:
         finally:
             self._schedule(0)
 
-    async def _in_turns(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _in_turns(self, line: _Line, scope: Scope, receive: Receive, send: Send) -> None:
         async def receive_in_turn() -> Message:
             message = await receive()
             if message.get("more_body"):
@@ -53,10 +59,10 @@ class Turnstile:
                 await self._turn(self._begun)
             await send(message)
 
-        await self._turn(self._starting)
+        await self._turn(line)
         await self._app(scope, receive_in_turn, send_in_turn)
 
-    def _turn(self, line: deque[asyncio.Future[None]]) -> asyncio.Future[None]:
+    def _turn(self, line: _Line) -> asyncio.Future[None]:
         line.append(asyncio.get_running_loop().create_future())
         if not self._next_round:
             self._schedule(0)
@@ -69,9 +75,9 @@ class Turnstile:
 
     def _let_through(self) -> None:
         self._next_round = None
-        for line in (self._begun, self._starting):
-            for _ in range(min(_AT_A_TIME, len(line))):
-                if not (turn := line.popleft()).cancelled():
-                    turn.set_result(None)
-        if self._begun or self._starting:
+        lines = (self._begun, self._begun, self._begun, self._exports, self._reports)
+        for line in lines:
+            if line and not (turn := line.popleft()).cancelled():
+                turn.set_result(None)
+        if any(lines):
             self._schedule(0)
