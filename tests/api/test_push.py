@@ -24,7 +24,8 @@ def subscribe(server):
 def read_until(connection, wanted):
     read = b""
     while wanted not in read:
-        assert (piece := connection.recv(1 << 16))
+        piece = connection.recv(1 << 16)
+        assert piece
         read += piece
 
 

@@ -1,5 +1,6 @@
 """HTTP to a Loopstop server."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -34,6 +35,7 @@ class Client:
         self._http = requests.Session()
         # A proxy from the environment cannot reach our loopback, and should not see the traces.
         self._http.trust_env = not is_loopback(urlsplit(url).hostname or "")
+        self._http.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
         if token:
             self._http.headers["Authorization"] = f"Bearer {token}"
 
