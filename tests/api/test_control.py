@@ -68,6 +68,7 @@ def test_the_push_stream_gives_the_whole_set_and_then_each_change(server):
         def event():
             return next(lines).decode(), [order["id"] for order in json.loads(next(lines))["orders"]]
 
+        assert (next(lines), "text" in json.loads(next(lines))) == (b"policy", True)
         assert event() == ("standing", [before])
         after = server.kill(session="b")
         server.release(before)

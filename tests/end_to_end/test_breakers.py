@@ -5,6 +5,8 @@ import pytest
 from tests.processes import eventually
 from tests.traces import Agent, stamped
 
+pytestmark = pytest.mark.fleet
+
 LOOPED = "killed: search ran 5 times with the same arguments and result"
 BLOCKED = "killed: the circuit breaker of jobs is open, because "
 

@@ -7,6 +7,8 @@ from tests.instrumentation.conftest import HandWrittenAgent
 from tests.processes import AGENT, complaint, eventually
 from tests.traces import Agent
 
+pytestmark = pytest.mark.fleet
+
 LOOP = [call("search_web", query="acme")] * 12 + [say("I give up.")]
 
 

@@ -12,6 +12,8 @@ from tests.instrumentation.conftest import HandWrittenAgent
 from tests.processes import eventually
 from tests.traces import Agent
 
+pytestmark = pytest.mark.fleet
+
 FAN_OUT = 'detectors.fan_out = { action = "pause", calls = 20 }\n'
 
 

@@ -12,6 +12,8 @@ from tests.api.test_alerts import SECRET
 from tests.processes import Server, complaint, eventually, python, serving
 from tests.traces import Agent, stamped
 
+pytestmark = pytest.mark.fleet
+
 # Reads page after page. Where it is told to, it waits for some words, and then until its rules hold them.
 READER = python("""
     import json, sys, time

@@ -3,8 +3,12 @@
 import signal
 import time
 
+import pytest
+
 from tests.processes import eventually, loopstop
 from tests.traces import Agent, stamped
+
+pytestmark = pytest.mark.fleet
 
 
 def test_killing_a_sub_agent_leaves_its_parent_running(fleet, session_id):

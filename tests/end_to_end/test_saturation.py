@@ -2,11 +2,14 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import requests
 
 from tests.end_to_end.drill import assert_a_kill_stops_an_agent
 from tests.processes import eventually, python
 from tests.traces import Agent, protobuf
+
+pytestmark = pytest.mark.fleet
 
 
 def test_a_kill_stops_an_agent_while_exports_are_refused_for_want_of_room(

@@ -13,6 +13,8 @@ from loopstop._internal.guards import quota_line
 from tests.instrumentation.guards.test_rate_limits import HOUR, refusals
 from tests.processes import eventually, free_port, python
 
+pytestmark = pytest.mark.fleet
+
 # Makes as many calls as each line of its input says, and prints how many ran.
 WORKER = """
     import asyncio, sys

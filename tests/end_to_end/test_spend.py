@@ -1,8 +1,12 @@
 import os
 import subprocess
 
+import pytest
+
 from loopstop.testing import call, say
 from tests.processes import ROOT, eventually, loopstop, python
+
+pytestmark = pytest.mark.fleet
 
 CUSTOMER = """
     import sys

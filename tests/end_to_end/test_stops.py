@@ -13,7 +13,8 @@ def test_a_local_stop_is_traced_stored_and_counted_once(server, scripted, tmp_pa
     options = ("--url", server.url, "--service", session_id, "--record", tmp_path / "trace")
     done = loopstop("run", *options, "--", *AGENT, env=model.environment)
     assert (done.returncode, done.stderr, len(model.requests)) == (3, SENTENCE + "\n", 5)
-    (recorded,) = analyzed(tmp_path / "trace")
+    (tmp_path / "policy.toml").write_text(server.get("/policy")["text"])
+    (recorded,) = analyzed(tmp_path / "trace", "--policy", tmp_path / "policy.toml")
     stored = server.report(recorded["session_id"])
     assert {key: stored[key] for key in recorded} == recorded
     assert (len(stored["live_findings"]), len(stored["stops"]), len(stored["orders"])) == (1, 1, 1)
