@@ -1,7 +1,8 @@
 """Showing each placed step to the detectors, and turning what they say into findings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Protocol
 
 from loopstop_detection.accounts import Accounts
 from loopstop_detection.branches import MAX_BRANCHES, Branch
@@ -19,6 +20,15 @@ from loopstop_detection.text import digest
 from loopstop_detection.usage import Streaks, Usage
 
 
+class Witness(Protocol):
+    """Is shown all that the engine makes of a session, which the engine itself has no room to keep."""
+
+    def saw(self, judged: Judged, branch: Branch, findings: Sequence[Finding]) -> None: ...
+
+    def saw_tokens(self, step: Step) -> None:
+        """A second span of a recent model call has brought its usage."""
+
+
 class _BranchWatch:
     def __init__(self, policy: Policy) -> None:
         self.progress = BranchProgress()
@@ -32,6 +42,7 @@ class Judge:
         self.tension = 0.0
         # How many steps were new to the whole team.
         self.news = 0
+        self.witness: Witness | None = None
         self._policy = policy
         self._first_run = ""
         self._accounts = Accounts(policy)
@@ -64,6 +75,8 @@ class Judge:
     def add_tokens(self, step: Step, run: str) -> None:
         for usage in self._charged_for(step, run):
             usage.add_tokens(step)
+        if self.witness:
+            self.witness.saw_tokens(step)
 
     def judge(self, step: Step, branch: Branch) -> list[Finding]:
         watch = self._branches[branch] = self._branches.get(branch) or _BranchWatch(self._policy)
@@ -89,6 +102,8 @@ class Judge:
             watch.progress.start_over(judged.in_branch.clock_ns)
             for detectors in (watch.detectors, self._team_detectors):
                 detectors[:] = [type(one)(self._policy) if one.names_a_stall else one for one in detectors]
+        if self.witness:
+            self.witness.saw(judged, branch, findings)
         return findings
 
     def has_room(self, step: Step, branch: Branch) -> bool:

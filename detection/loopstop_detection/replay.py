@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from loopstop_detection.findings import Finding
 from loopstop_detection.guards import Interventions
 from loopstop_detection.identity import SessionIndex
+from loopstop_detection.judging import Witness
 from loopstop_detection.ordering import ReorderBuffer, position
 from loopstop_detection.policy import Policy
 from loopstop_detection.report import Report, each_once, verdict
@@ -27,21 +28,26 @@ _HASHED = (
 
 def analyze(steps: Iterable[Step], policy: Policy) -> Iterator[Report]:
     """A report on each session among these steps, which may come in any order and more than once."""
-    ordered = _distinct(steps)
+    for session_id, own in by_session(steps).items():
+        yield report(session_id, own, policy)
+
+
+def by_session(steps: Iterable[Step]) -> dict[str, list[Step]]:
+    ordered = distinct(steps)
     index = SessionIndex(limit=sys.maxsize)
     for step in ordered:
         index.learn(step)
     sessions: dict[str, list[Step]] = {}
     for step in ordered:
         sessions.setdefault(index.session_of(step), []).append(step)
-    for session_id, own in sessions.items():
-        yield report(session_id, own, policy)
+    return sessions
 
 
-def report(session_id: str, steps: Iterable[Step], policy: Policy) -> Report:
+def report(session_id: str, steps: Iterable[Step], policy: Policy, witness: Witness | None = None) -> Report:
     """The report on steps that are known to be one session. There must be at least one."""
-    ordered = _distinct(steps)
+    ordered = distinct(steps)
     buffer, session = ReorderBuffer(), Session(policy)
+    session.judge.witness = witness
     for step in ordered:
         buffer.add(step, now=0)
     findings = each_once([finding for item in buffer.take(math.inf) for finding in session.observe(item)])
@@ -81,7 +87,7 @@ def _with_agents_own(findings: list[Finding], steps: list[Step], under: Policy |
     return sorted(every, key=lambda finding: (finding.after_llm_calls, finding.after_tool_calls))
 
 
-def _distinct(steps: Iterable[Step]) -> list[Step]:
+def distinct(steps: Iterable[Step]) -> list[Step]:
     return sorted({(step.trace_id, step.span_id): step for step in steps}.values(), key=position)
 
 

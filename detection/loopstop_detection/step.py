@@ -58,6 +58,7 @@ class Step:
     error: bool = False
 
     service: str = ""
+    version: str = ""
     process: str = ""
     # The name of the agent's token that it was sent with. The server sets this.
     token: str = ""
@@ -152,6 +153,7 @@ class Step:
             start_ns=self.start_ns,
             end_ns=self.start_ns,
             service=self.service,
+            version=self.version,
             token=self.token,
             agent=self.agent,
             stamp=self.stamp,

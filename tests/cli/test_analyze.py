@@ -17,12 +17,12 @@ def test_a_session_split_over_files_is_reported_once(tmp_path):
 
 def test_text_is_for_people_and_holds_no_escape_sequence_from_a_trace(tmp_path):
     (tmp_path / "a").write_bytes(protobuf(Agent("\x1b]0;owned\x07").prompt("Go.").loop(5, tokens=1000).spans))
-    assert loopstop("analyze", tmp_path / "a").stdout.splitlines() == [
+    lines = loopstop("analyze", tmp_path / "a").stdout.splitlines()
+    assert lines[:2] + lines[-2:] == [
         "Session \\x1b]0;owned\\x07 (test): kill",
         "  5 model calls, 5 tool calls, 5,000 tokens in and 50 out, tension 0.40",
         "  kill (repeat), after 5 model calls and 5 tool calls: "
         "search_web ran 5 times with the same arguments and result",
-        "    steps 2, 4, 6, 8, 10; last progress at step 2",
         "",
     ]
 

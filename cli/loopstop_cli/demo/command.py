@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from loopstop_cli.analyze import describe
 from loopstop_cli.demo import fleet
 from loopstop_cli.terminal import SERVER_MODULES, Failure, plural, require_server_extra
 
@@ -74,6 +73,7 @@ def _run_fleet(url: str) -> list[str]:
 
 def _show_reports(url: str) -> None:
     from loopstop._internal.client import Client, ServerError
+    from loopstop_cli.postmortem_text import in_brief
     from loopstop_detection.report import Report
 
     typer.echo("\nWhat the server has stored:\n")
@@ -81,7 +81,7 @@ def _show_reports(url: str) -> None:
     try:
         for summary in reversed(client.request("GET", "/api/v1/sessions").json()):
             stored = client.request("GET", f"/api/v1/sessions/{summary['session_id']}").json()
-            lines = list(describe(Report.model_validate(stored)))
+            lines = list(in_brief(Report.model_validate(stored)))
             for order in stored["orders"]:
                 if stopped := sorted(
                     a["service"] for a in order["acknowledgements"] if a["state"] == "stopped"

@@ -64,6 +64,7 @@ def read_step(span: Span) -> Step:
         end_ns=span.end_ns or span.start_ns,
         error=span.error,
         service=name(resource, "service.name"),
+        version=name(resource, "service.version"),
         process=name(resource, "service.instance.id", "process.pid", "host.name"),
         instrumentor=span.scope,
         # Identity is read from every span: often only a root or an HTTP span carries it.

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 import loopstop
 from loopstop.testing import call, say
-from loopstop_cli.analyze import describe
+from loopstop_cli.postmortem_text import in_brief
 from loopstop_detection.phrases import GO_ROUND_AGAIN
 
 GONE = "[LOOP_PATTERN_REMOVED]"
@@ -128,7 +128,7 @@ def test_the_policy_says_what_the_model_sees(under, scripted, agent, policy, set
         assert [request.messages[at]["content"] for at in (0, 2)] == ["Iterate over it.", result]
     assert reader.messages[2]["content"] == (result if decorated else "search again")
     assert (report().runs, report().tool_calls) == (1, 2)
-    assert ("  1 phrase removed from tool output" in describe(report())) == (result == GONE)
+    assert ("  1 phrase removed from tool output" in in_brief(report())) == (result == GONE)
 
 
 @pytest.mark.parametrize("privacy", ["mask", "hash"])
