@@ -15,7 +15,7 @@ from loopstop_api.turnstile import Turnstile
 from loopstop_detection.text import printable
 from loopstop_processor.errors import Unavailable
 
-# These bodies are parsed on the event loop, which orders need. OTLP has a limit of its own.
+# These bodies are parsed on the event loop, which orders need. OTLP and imports have a limit of their own.
 _MOST_API_BYTES = 8 << 20
 
 
@@ -74,6 +74,7 @@ def _limiting_bodies(app: ASGIApp) -> ASGIApp:
                 raise HTTPException(413, f"the body is larger than the limit of {_MOST_API_BYTES >> 20} MiB")
             return message
 
-        await app(scope, counted if scope["path"].startswith("/api/") else receive, send)
+        is_limited = scope["path"].startswith("/api/") and scope["path"] != "/api/v1/imports"
+        await app(scope, counted if is_limited else receive, send)
 
     return limited

@@ -19,7 +19,7 @@ from loopstop_processor.otlp.json_encoding import from_json
 from loopstop_processor.pipeline import MAX_BODY_BYTES, Pipeline
 
 _JSON = "application/json"
-_PROTOBUF = "application/x-protobuf"
+PROTOBUF = "application/x-protobuf"
 
 # Takes the body, whether it is JSON, whether it is compressed, and the name of its agent's token.
 Handler = Callable[[bytes, bool, bool, str], Awaitable[Message]]
@@ -56,14 +56,14 @@ def _endpoint(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
-        if media_type not in (_JSON, _PROTOBUF, "application/protobuf"):
-            wanted = f"{_PROTOBUF} or {_JSON}"
+        if media_type not in (_JSON, PROTOBUF, "application/protobuf"):
+            wanted = f"{PROTOBUF} or {_JSON}"
             return _refusal(_JSON, 415, f"Content-Type must be {wanted}, not '{printable(media_type, 60)}'")
         if encoding not in ("identity", "gzip", "deflate"):
             cause = f"Content-Encoding must be gzip or deflate, not '{printable(encoding, 60)}'"
             return _refusal(media_type, 415, cause)
         try:
-            body, token = await _body(request), request.state.holder.agent_name
+            body, token = await whole_body(request), request.state.holder.agent_name
             answer = await handle(body, media_type == _JSON, encoding != "identity", token)
         except BadTrace as error:
             status = 413 if isinstance(error, TooLarge) else 400
@@ -76,7 +76,7 @@ def _endpoint(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
     return endpoint
 
 
-async def _body(request: Request) -> bytes:
+async def whole_body(request: Request) -> bytes:
     body = bytearray()
     try:
         async for piece in request.stream():

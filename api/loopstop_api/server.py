@@ -23,6 +23,7 @@ from loopstop_api import (
     policies,
     queries,
     quotas,
+    transfers,
 )
 from loopstop_api.app import create_app
 from loopstop_api.push import HttpProtocol, Push
@@ -32,6 +33,7 @@ from loopstop_api.webhooks import Webhooks, WebhookSettings
 from loopstop_processor import data_folder
 from loopstop_processor.control_file import ControlFile
 from loopstop_processor.errors import CannotStart
+from loopstop_processor.imports import Importer
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
 from loopstop_processor.policy_book import PolicyBook
@@ -123,6 +125,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             control.routes(orders, pipeline, control_threads),
             agent_routes.routes(orders, pipeline, push, control_threads),
             quotas.routes(),
+            transfers.routes(reader, Importer(reader, writer), orders, pipeline),
             policies.routes(policy_book, control_threads),
             bulletin.routes(notices),
             monitoring.routes(orders, pipeline, push, writer, policy_book, control_threads),

@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from loopstop_cli import analyze, control, doctor, exemptions, listings, policy, run, serve
+from loopstop_cli import (
+    analyze,
+    backtest,
+    control,
+    doctor,
+    exemptions,
+    listings,
+    policy,
+    run,
+    serve,
+    transfer,
+)
 from loopstop_cli.demo.command import demo
 from loopstop_cli.terminal import Failure, complain
 
@@ -22,6 +33,9 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(doctor.doctor)
 app.command()(serve.serve)
 app.command()(analyze.analyze)
+app.command()(backtest.backtest)
+app.command("import")(transfer.import_)
+app.command()(transfer.export)
 for command in (
     listings.sessions,
     listings.watch,

@@ -4,13 +4,16 @@ import getpass
 import os
 import re
 from datetime import datetime
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote
 
 import typer
 
 from loopstop_cli.terminal import Failure, complain, plural
 from loopstop_detection.text import printable
+
+if TYPE_CHECKING:
+    from loopstop._internal.client import Client, ServerError
 
 Url = Annotated[
     str | None, typer.Option(envvar="LOOPSTOP_URL", help="The server. [default: http://127.0.0.1:4318]")
@@ -29,19 +32,29 @@ def seconds_in(duration: str | None, option: str = "--for") -> float | None:
     return float(parts[1]) * _SECONDS[parts[2]]
 
 
-def ask(url: str | None, method: str, path: str, **options: Any) -> Any:
-    from loopstop._internal.client import Client, ServerError
+def client_for(url: str | None) -> "Client":
+    from loopstop._internal.client import Client
     from loopstop._internal.settings import DEFAULT_URL, checked_url
 
     try:
-        client = Client(checked_url(url or DEFAULT_URL), os.environ.get("LOOPSTOP_TOKEN"))
+        return Client(checked_url(url or DEFAULT_URL), os.environ.get("LOOPSTOP_TOKEN"))
     except ValueError as error:
         raise Failure(str(error)) from None
+
+
+def failure_of(error: "ServerError") -> Failure:
+    advice = "" if error.status else "; start one with `loopstop serve`, or set LOOPSTOP_URL"
+    return Failure(f"{error}{advice}")
+
+
+def ask(url: str | None, method: str, path: str, **options: Any) -> Any:
+    from loopstop._internal.client import ServerError
+
+    client = client_for(url)
     try:
         return client.request(method, f"/api/v1{path}", **options).json()
     except ServerError as error:
-        advice = "" if error.status else "; start one with `loopstop serve`, or set LOOPSTOP_URL"
-        raise Failure(f"{error}{advice}") from None
+        raise failure_of(error) from None
     except ValueError:
         raise Failure(f"what answers at {client.url} is not Loopstop") from None
 

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,6 +18,8 @@ PolicyOption = Annotated[
     str,
     typer.Option("--policy", envvar="LOOPSTOP_POLICY", metavar="NAME|FILE", help="A preset or a TOML file."),
 ]
+
+PathsArgument = Annotated[list[Path] | None, typer.Argument(metavar="[FILE|FOLDER|-]...", show_default=False)]
 
 SERVER_MODULES = (
     "fastapi",

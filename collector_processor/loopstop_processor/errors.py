@@ -5,6 +5,10 @@ class BadTrace(ValueError):
     """Bytes that are not OTLP traces."""
 
 
+class NoTrace(BadTrace):
+    """A file of another kind, as against a trace file that is damaged."""
+
+
 class TooLarge(BadTrace):
     """More bytes than the limit, counted after inflating."""
 

@@ -1,10 +1,16 @@
 import gzip
+import importlib
 import json
+import sys
+import zlib
+from contextlib import suppress
 
 import pytest
 from google.protobuf.json_format import MessageToJson
+from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
+from opentelemetry.proto.metrics.v1.metrics_pb2 import MetricsData
 
-from loopstop_processor.errors import BadTrace, TooLarge
+from loopstop_processor.errors import BadTrace, NoTrace, TooLarge
 from loopstop_processor.otlp.compression import inflate
 from loopstop_processor.otlp.files import read_file
 from tests.traces import Agent, document, protobuf, request
@@ -12,6 +18,19 @@ from tests.traces import Agent, document, protobuf, request
 SPANS = Agent(name="données").prompt("Go.").loop(2).spans
 HALVES = [json.dumps(document(half), ensure_ascii=False) for half in (SPANS[:2], SPANS[2:])]
 LINES = "\n".join(HALVES) + "\n"
+
+PARTS = [protobuf(SPANS[:2]), protobuf(SPANS[2:])]
+RECORD = {"time_unix_nano": 10**18, "body": {"string_value": "hello"}, "trace_id": b"\xff" * 16}
+LOGS = LogsData(resource_logs=[{"scope_logs": [{"log_records": [RECORD]}]}])
+# Read as a span, its name and description are a valid trace id and span id.
+METRIC = {"name": "sixteen.letters.", "description": "is eight", "sum": {"data_points": [{"as_int": 1}]}}
+METRICS = MetricsData(resource_metrics=[{"scope_metrics": [{"metrics": [METRIC]}]}])
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+
+
+def framed(messages):
+    return b"".join(len(message).to_bytes(4, "big") + message for message in messages)
+
 
 FORMS = {
     "protobuf": protobuf(SPANS),
@@ -26,6 +45,13 @@ FORMS = {
     "blank lines and CRLF": ("\n" + LINES.replace("\n", "\r\n\r\n")).encode(),
     "BOM": LINES.encode("utf-8-sig"),
     "UTF-16": LINES.encode("utf-16"),
+    "UTF-16 with no BOM": ("\n" + LINES).encode("utf-16-le"),
+    "lines of three signals": f"{MessageToJson(LOGS, indent=None)}\n{LINES}{MessageToJson(METRICS)}".encode(),
+    "frames": framed(PARTS),
+    "frames of three signals": framed([LOGS.SerializeToString(), *PARTS, METRICS.SerializeToString(), b""]),
+    "frames of zstd": framed(map(zstd.compress, PARTS)),
+    "frames of JSON in zstd": framed(zstd.compress(half.encode()) for half in HALVES),
+    "frames in zstd": zstd.compress(framed(PARTS[:1])) + zstd.compress(framed(PARTS[1:])),
 }
 
 
@@ -51,6 +77,41 @@ def test_a_cut_off_end_gives_the_rest_and_a_warning(read):
     spans, (warning,) = read(FORMS["protobuf requests end to end"][:-40])
     assert spans == SPANS[:2]
     assert "cut short" in warning
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_cut_anywhere_gives_the_first_spans_or_says_why_not(read, form):
+    for length in range(0, len(FORMS[form]), 23):
+        with suppress(BadTrace):
+            spans, warnings = read(FORMS[form][:length])
+            assert spans in (SPANS[:2], SPANS)
+            assert all("cut short" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize("form", ["array", "frames", "frames of zstd", "UTF-16"])
+def test_other_forms_that_are_cut_off_give_their_whole_requests_too(read, form):
+    spans, (warning,) = read(FORMS[form][:-41])
+    assert (spans, "cut short" in warning) == (SPANS[:2], True)
+
+
+def test_a_gzip_that_is_cut_off_gives_its_whole_lines(read):
+    def unfinished(text):
+        packer = zlib.compressobj(wbits=31)
+        return packer.compress(text.encode()) + packer.flush(zlib.Z_SYNC_FLUSH)
+
+    spans, (warning,) = read(unfinished(LINES[:-40]))
+    assert (spans, warning.startswith("line 2 is cut short")) == (SPANS[:2], True)
+    assert read(unfinished(LINES)) == (SPANS, ["its compressed data is cut short; what came before was read"])
+
+
+def test_a_file_of_another_kind_is_told_from_a_damaged_trace(read):
+    for stray in (b"[![build](badge.svg)]\n# Notes\n", b"[tool]\nx = 1\n", b"{}", LOGS.SerializeToString()):
+        with pytest.raises(NoTrace):
+            read(stray)
+    for damaged in (HALVES[0][:-5].encode(), PARTS[0][:-5], framed(PARTS)[:50], FORMS["gzip"][:30]):
+        with pytest.raises(BadTrace) as refusal:
+            read(damaged)
+        assert refusal.type is BadTrace
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,13 @@ class Reader:
             groups[envelope].scope_spans[0].spans.add().MergeFromString(whole)
         return request
 
+    def holdings(self, names: list[str]) -> tuple[dict[str, str], dict[tuple[str, str], str]]:
+        """The session that each name stands for, and that of each of their spans, by trace and span id."""
+        resolved = self._resolve(names)
+        sessions = self._with_aliases(resolved.values())
+        query = "SELECT session_id, trace_id, span_id FROM spans WHERE session_id IN {names:Array(String)}"
+        return resolved, {(row[1], row[2]): sessions[row[0]] for row in self._among(query, sessions)}
+
     def findings(self, session: SessionNames) -> list[Finding]:
         return each_once([finding for _, finding in self._findings(session.every)])
 

@@ -1,0 +1,95 @@
+"""A server's stored sessions, as the commands that work on history reach them."""
+
+import json
+import time
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import Any
+
+from loopstop._internal.client import ServerError
+from loopstop_cli.meter import Meter
+from loopstop_cli.recording import Recording
+from loopstop_cli.remote import client_for, failure_of
+from loopstop_cli.terminal import Failure
+from loopstop_detection.dialects import read_step
+from loopstop_detection.findings import Finding
+from loopstop_detection.policy import Policy, PolicyError, parse_policy
+from loopstop_processor.errors import BadTrace
+from loopstop_processor.otlp.batch import from_protobuf
+
+_WAITS = (0.2, 0.5, 1, 2, 4, 8, 15, 30)
+_ANSWER_SECONDS = 300
+_PAGE = 200
+
+
+class UnknownSession(Failure):
+    pass
+
+
+class Store:
+    """Waits out a server that is full or restarting. Every request here is safe to send again."""
+
+    def __init__(self, url: str | None, meter: Meter) -> None:
+        self._client = client_for(url)
+        self._meter = meter
+        self._has_answered = False
+
+    def policy(self) -> Policy:
+        try:
+            return parse_policy(self._json("GET", "/policy")["text"].encode())
+        except PolicyError as error:
+            raise Failure(f"this version of Loopstop cannot read the server's policy: {error}") from None
+
+    def sessions(self, since_seconds: float | None, service: str | None) -> Iterator[str]:
+        """The latest first, a page at a time."""
+        query = {"since_seconds": since_seconds, "service": service, "limit": _PAGE}
+        while True:
+            page = self._json("GET", "/sessions", params=query)
+            yield from (row["session_id"] for row in page["sessions"])
+            if not page["next_cursor"]:
+                return
+            query["cursor"] = page["next_cursor"]
+
+    def spans(self, session: str) -> bytes:
+        try:
+            return self._request("GET", "/spans", params={"session": session})
+        except Failure as failure:
+            if getattr(failure.__context__, "status", None) == HTTPStatus.NOT_FOUND:
+                raise UnknownSession(str(failure)) from None
+            raise
+
+    def recording(self, session: str) -> Recording:
+        try:
+            steps = [read_step(received.span) for received in from_protobuf(self.spans(session)).spans]
+        except BadTrace:
+            raise self._stranger() from None
+        record = self._json("GET", "/enforcement", params={"session": session})
+        findings = [Finding.model_validate(one) for one in record["live_findings"]]
+        return Recording(record["session_id"], steps, findings, record["orders"])
+
+    def add(self, request: bytes, session: str | None = None, judge: bool | None = None) -> dict[str, int]:
+        headers, query = {"Content-Type": "application/x-protobuf"}, {"session": session, "judge": judge}
+        return dict(self._json("POST", "/imports", data=request, headers=headers, params=query))
+
+    def _json(self, method: str, path: str, **options: Any) -> Any:
+        try:
+            return json.loads(self._request(method, path, **options))
+        except ValueError:
+            raise self._stranger() from None
+
+    def _request(self, method: str, path: str, **options: Any) -> bytes:
+        waits = iter(_WAITS)
+        while True:
+            try:
+                response = self._client.request(method, f"/api/v1{path}", _ANSWER_SECONDS, **options)
+                self._has_answered = True
+                return response.content
+            except ServerError as error:
+                # Silence from the start is more likely a wrong address than a restart.
+                if not (error.may_pass and (error.status or self._has_answered) and (wait := next(waits, 0))):
+                    raise failure_of(error) from None
+                self._meter.show(f"Trying again in {wait:g} s: {error}")
+            time.sleep(wait)
+
+    def _stranger(self) -> Failure:
+        return Failure(f"what answers at {self._client.url} is not Loopstop")
