@@ -33,6 +33,7 @@ from loopstop_api.webhooks import Webhooks, WebhookSettings
 from loopstop_processor import data_folder
 from loopstop_processor.control_file import ControlFile
 from loopstop_processor.errors import CannotStart
+from loopstop_processor.history import History
 from loopstop_processor.imports import Importer
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
@@ -107,6 +108,9 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         clients = stack.enter_context(closing(Clients(database)))
         reader, writer = Reader(clients), stack.enter_context(closing(Writer(clients)))
         pipeline = stack.enter_context(closing(Pipeline(policy_book.policy, orders, writer, notices.found)))
+        history = stack.enter_context(
+            closing(History(reader, writer, lambda: pipeline.policy, pipeline.tension))
+        )
         control_threads = stack.enter_context(ThreadPoolExecutor(4, "loopstop-control"))
         push = Push(orders)
         policies.spread(policy_book, pipeline, push)
@@ -129,7 +133,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             policies.routes(policy_book, control_threads),
             bulletin.routes(notices),
             monitoring.routes(orders, pipeline, push, writer, policy_book, control_threads),
-            queries.routes(reader, orders, pipeline),
+            queries.routes(reader, history, orders, pipeline),
         )
         config = uvicorn.Config(
             create_app(routers, settings.tokens),

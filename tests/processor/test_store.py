@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from loopstop_detection.dialects import read_step
 from loopstop_processor.errors import CannotStart
+from loopstop_processor.history.tallies import tallies
 from loopstop_processor.otlp.batch import from_protobuf
 from loopstop_processor.store import chunks
 from loopstop_processor.store.clients import Clients
@@ -98,7 +99,9 @@ def test_aliases_lead_to_rows_that_were_stored_under_earlier_names(store, sessio
     store.write(session_id, request([third]), [(f"{session_id}-b", session_id)])
     assert store.reader.names(f"{session_id}-a").id == session_id
     assert store.spans(session_id) == store.spans(f"{session_id}-a") == [first, second, third]
-    assert [s.session_id for s in store.reader.latest(100) if session_id in s.session_id] == [session_id]
+    assert [(one.session_id, one.spans) for one in tallies(store.reader, [f"{session_id}-a"])] == [
+        (session_id, 3)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from clickhouse_connect.driver.exceptions import ClickHouseError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from pydantic import BaseModel, Field
 
 from loopstop_detection.findings import Finding
-from loopstop_detection.report import Verdict, each_once, verdict
+from loopstop_detection.report import each_once
 from loopstop_processor.errors import Unavailable
 from loopstop_processor.store import chunks
 from loopstop_processor.store.clients import Clients
@@ -27,33 +25,25 @@ class SessionNames:
     every: list[str]
 
 
-class SessionSummary(BaseModel):
-    session_id: str
-    services: list[str]
-    last_received_at: datetime
-    live_verdict: Verdict = Field(description="The strongest action among the findings made while it ran.")
-    tension: float | None = Field(None, description="From 0 to 1. Null once the session is no longer live.")
-
-
 class Reader:
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
 
     def names(self, name: str) -> SessionNames:
         """The session that this id or alias stands for."""
-        session_id = self._resolve([name])[name]
-        return SessionNames(session_id, list(self._with_aliases([session_id])))
+        session_id = self.resolve([name])[name]
+        return SessionNames(session_id, list(self.with_aliases([session_id])))
 
     def spans(self, session: SessionNames) -> ExportTraceServiceRequest:
         """The session's spans, each once and just as it was sent."""
-        rows = self._among(
+        rows = self.among(
             "SELECT session_id, trace_id, span_id, envelope, body, chunk_ids FROM spans "
             "WHERE session_id IN {names:Array(String)}",
             session.every,
             binary=("envelope", "body", "chunk_ids"),
         )
         contents = dict(
-            self._among(
+            self.among(
                 "SELECT id, content FROM chunks WHERE session_id IN {names:Array(String)}",
                 {row[0] for row in rows if row[5]},
                 binary=("id", "content"),
@@ -71,41 +61,16 @@ class Reader:
 
     def holdings(self, names: list[str]) -> tuple[dict[str, str], dict[tuple[str, str], str]]:
         """The session that each name stands for, and that of each of their spans, by trace and span id."""
-        resolved = self._resolve(names)
-        sessions = self._with_aliases(resolved.values())
+        resolved = self.resolve(names)
+        sessions = self.with_aliases(resolved.values())
         query = "SELECT session_id, trace_id, span_id FROM spans WHERE session_id IN {names:Array(String)}"
-        return resolved, {(row[1], row[2]): sessions[row[0]] for row in self._among(query, sessions)}
+        return resolved, {(row[1], row[2]): sessions[row[0]] for row in self.among(query, sessions)}
 
     def findings(self, session: SessionNames) -> list[Finding]:
-        return each_once([finding for _, finding in self._findings(session.every)])
+        return each_once([finding for _, finding in self.findings_under(session.every)])
 
-    def latest(self, limit: int) -> list[SessionSummary]:
-        """The sessions last heard from, the latest first."""
-        rows = self._query(
-            "SELECT session_id, groupUniqArray(service), toUnixTimestamp64Milli(max(received_at)) AS last "
-            "FROM spans GROUP BY session_id ORDER BY last DESC, session_id LIMIT {limit:UInt32}",
-            {"limit": limit},
-        )
-        resolved = self._resolve([row[0] for row in rows])
-        sessions = self._with_aliases(resolved.values())
-        findings: dict[str, list[Finding]] = {}
-        for name, finding in self._findings(sessions):
-            findings.setdefault(sessions[name], []).append(finding)
-        summaries: dict[str, SessionSummary] = {}
-        for name, services, last_ms in rows:
-            session_id = resolved[name]
-            summary = summaries.get(session_id) or SessionSummary(
-                session_id=session_id,
-                services=[],
-                last_received_at=datetime.fromtimestamp(last_ms / 1000, UTC),
-                live_verdict=verdict(findings.get(session_id, [])),
-            )
-            summary.services = sorted({*summary.services, *services} - {""})
-            summaries[session_id] = summary
-        return list(summaries.values())
-
-    def _findings(self, names: Iterable[str]) -> list[tuple[str, Finding]]:
-        rows = self._among(
+    def findings_under(self, names: Iterable[str]) -> list[tuple[str, Finding]]:
+        rows = self.among(
             "SELECT session_id, body FROM findings WHERE session_id IN {names:Array(String)} "
             "ORDER BY received_at",
             names,
@@ -118,9 +83,9 @@ class Reader:
             "SELECT alias, argMin(session_id, received_at) FROM aliases "
             "WHERE alias IN {names:Array(String)} GROUP BY alias"
         )
-        return dict(self._among(query, aliases))
+        return dict(self.among(query, aliases))
 
-    def _resolve(self, names: list[str]) -> dict[str, str]:
+    def resolve(self, names: list[str]) -> dict[str, str]:
         targets: dict[str, str] = {}
         unknown = set(names)
         while found := self._targets(unknown):
@@ -135,29 +100,38 @@ class Reader:
             resolved[name] = last
         return resolved
 
-    def _with_aliases(self, session_ids: Iterable[str]) -> dict[str, str]:
+    def with_aliases(self, session_ids: Iterable[str]) -> dict[str, str]:
         """Maps these sessions' ids, and each of their aliases, to the session's id."""
         sessions = {session_id: session_id for session_id in session_ids}
         newest = set(sessions)
         while newest:
-            rows = self._among("SELECT alias FROM aliases WHERE session_id IN {names:Array(String)}", newest)
+            rows = self.among("SELECT alias FROM aliases WHERE session_id IN {names:Array(String)}", newest)
             targets = self._targets({alias for (alias,) in rows} - sessions.keys())
             found = {alias: sessions[target] for alias, target in targets.items() if target in sessions}
             sessions |= found
             newest = set(found)
         return sessions
 
-    def _among(self, query: str, names: Iterable[str], binary: Sequence[str] = ()) -> list[Any]:
+    def among(self, query: str, names: Iterable[str], binary: Sequence[str] = ()) -> list[Any]:
         listed = list(names)
         return [
             row
             for start in range(0, len(listed), _NAMES_PER_QUERY)
-            for row in self._query(query, {"names": listed[start : start + _NAMES_PER_QUERY]}, binary)
+            for row in self.query(query, {"names": listed[start : start + _NAMES_PER_QUERY]}, binary)
         ]
 
-    def _query(self, query: str, parameters: dict[str, Any], binary: Sequence[str] = ()) -> Sequence[Any]:
+    def query(self, query: str, parameters: dict[str, Any], binary: Sequence[str] = ()) -> Sequence[Any]:
         try:
             formats: dict[str, Any] = dict.fromkeys(binary, "bytes")
             return self._clients.for_reading().query(query, parameters, column_formats=formats).result_rows
         except ClickHouseError as error:
             raise Unavailable(f"the store cannot be read: {brief(error)}") from error
+
+    def keep(self, table: str, rows: Sequence[dict[str, Any]]) -> None:
+        """Store what was worked out from a reading. On this client, it never holds up the writer."""
+        if not rows:
+            return
+        try:
+            self._clients.for_reading().insert(table, [list(row.values()) for row in rows], list(rows[0]))
+        except ClickHouseError as error:
+            raise Unavailable(f"the store cannot be written: {brief(error)}") from error

@@ -29,6 +29,8 @@ _DAY_MS = 86_400_000
 
 class Writer:
     def __init__(self, clients: Clients) -> None:
+        # Hears the names under which rows were stored, before their senders do. It must not wait.
+        self.on_stored: Callable[[set[str]], None] = lambda _: None
         self._clients = clients
         self._contexts: dict[str, InsertContext] = {}
         self._changed = threading.Condition()
@@ -130,3 +132,4 @@ class Writer:
         if table not in self._contexts:
             self._contexts[table] = client.create_insert_context(table, COLUMNS[table])
         client.insert(data=rows, context=self._contexts[table])
+        self.on_stored({row[0] for row in rows})

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from itertools import accumulate
 
@@ -26,11 +26,18 @@ _MOST_HALTS = 100
 
 
 def post_mortem(
-    session_id: str, steps: Iterable[Step], policy: Policy, live_findings: Iterable[Finding] = ()
+    session_id: str,
+    steps: Iterable[Step],
+    policy: Policy,
+    live_findings: Iterable[Finding] = (),
+    pause: Callable[[], None] = lambda: None,
 ) -> PostMortem:
-    """For the steps of one session. `live_findings` are those that a server made at the time."""
+    """For the steps of one session. `live_findings` are those that a server made at the time.
+
+    `pause` is called between steps, so that a server can let more urgent work go first.
+    """
     steps = replay.distinct(steps)
-    trail = Trail(policy, min(step.start_ns for step in steps))
+    trail = Trail(policy, min(step.start_ns for step in steps), pause)
     report = replay.report(session_id, steps, policy, trail)
     report.live_findings = each_once([*report.live_findings, *live_findings])
     entries = trail.entries

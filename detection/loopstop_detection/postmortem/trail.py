@@ -1,6 +1,6 @@
 """A record of each step as the engine judged it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from loopstop_detection.branches import Branch
@@ -36,7 +36,8 @@ class Entry:
 class Trail:
     """A `Witness` of the engine."""
 
-    def __init__(self, policy: Policy, start_ns: int) -> None:
+    def __init__(self, policy: Policy, start_ns: int, pause: Callable[[], None]) -> None:
+        self._pause = pause
         self.entries: list[Entry] = []
         # Each time that a finding was made, with the number of the step that completed it.
         self.findings: list[tuple[Finding, int]] = []
@@ -45,6 +46,7 @@ class Trail:
         self._delegation: Judged | None = None
 
     def saw(self, judged: Judged, branch: Branch, findings: Sequence[Finding]) -> None:
+        self._pause()
         step = judged.step
         self.findings += [(finding, judged.mark.number) for finding in findings]
         if step.kind is Kind.DELEGATION:

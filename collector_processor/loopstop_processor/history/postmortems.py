@@ -1,0 +1,120 @@
+"""Making the post-mortems of stored sessions, and keeping them so that they are not made twice."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from weakref import WeakValueDictionary
+
+from pydantic import ValidationError
+
+from loopstop_detection.dialects import read_step
+from loopstop_detection.policy import Policy
+from loopstop_detection.postmortem import post_mortem
+from loopstop_detection.postmortem.shapes import PostMortem
+from loopstop_detection.step import Step
+from loopstop_processor.history.tallies import Tally
+from loopstop_processor.otlp.batch import Batch
+from loopstop_processor.store.reader import Reader, SessionNames
+
+# From here on, a replay takes too long to wait for.
+LONG_SPANS = 1000
+_SPANS_IN_MEMORY = 50_000
+_SESSIONS_IN_MEMORY = 200
+_KEPT = """
+    SELECT spans, findings, judged_by, body FROM postmortems WHERE session_id = {id:String}
+    ORDER BY examined_at DESC LIMIT 1
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Made:
+    revision: tuple[int, int]
+    judged_by: str
+    post_mortem: PostMortem
+
+    @property
+    def is_long(self) -> bool:
+        return self.revision[0] >= LONG_SPANS
+
+
+class PostMortems:
+    """Safe to share between threads."""
+
+    def __init__(self, reader: Reader, policy: Callable[[], Policy]) -> None:
+        self._reader = reader
+        self._policy = policy
+        self._version = version("loopstop")
+        self._lock = threading.Lock()
+        self._memory: OrderedDict[str, Made] = OrderedDict()
+        self._makers: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
+
+    def latest(self, tally: Tally) -> Made | None:
+        """The last that was made of this session, however old."""
+        with self._lock:
+            made = self._memory.get(tally.session_id)
+        if made is None and tally.spans >= LONG_SPANS:
+            for spans, findings, judged_by, body in self._reader.query(_KEPT, {"id": tally.session_id}):
+                # Another version of Loopstop may have given it another shape.
+                with suppress(ValidationError):
+                    made = Made((spans, findings), judged_by, PostMortem.model_validate_json(body))
+                    self._remember(tally.session_id, made)
+        return made
+
+    def is_fresh(self, made: Made, tally: Tally) -> bool:
+        return (made.revision, made.judged_by) == (tally.revision, self._judge(self._policy()))
+
+    def fresh(self, tally: Tally, pause: Callable[[], None]) -> PostMortem:
+        """`pause` is called between steps. Those who ask at once share one replay."""
+        with self._lock:
+            maker = self._makers.setdefault(tally.session_id, threading.Semaphore())
+        with maker:
+            made = self.latest(tally)
+            if made is None or not self.is_fresh(made, tally):
+                policy = self._policy()
+                whole = post_mortem(
+                    tally.session_id, self._steps(tally, pause), policy, tally.findings, pause
+                )
+                made = Made(tally.revision, self._judge(policy), whole)
+                if made.is_long:
+                    self._keep(tally, made)
+                self._remember(tally.session_id, made)
+            return made.post_mortem
+
+    def _judge(self, policy: Policy) -> str:
+        return f"{policy.hash} {self._version}"
+
+    def _steps(self, tally: Tally, pause: Callable[[], None]) -> Iterator[Step]:
+        batch = Batch()
+        batch.add(self._reader.spans(SessionNames(tally.session_id, tally.names)))
+        for received in batch.spans:
+            pause()
+            yield read_step(received.span)
+
+    def _keep(self, tally: Tally, made: Made) -> None:
+        row = examined(tally) | {"judged_by": made.judged_by, "body": made.post_mortem.model_dump_json()}
+        self._reader.keep("postmortems", [row])
+
+    def _remember(self, session_id: str, made: Made) -> None:
+        with self._lock:
+            self._memory[session_id] = made
+            self._memory.move_to_end(session_id)
+            while len(self._memory) > _SESSIONS_IN_MEMORY or (
+                len(self._memory) > 1
+                and sum(one.revision[0] for one in self._memory.values()) > _SPANS_IN_MEMORY
+            ):
+                self._memory.popitem(last=False)
+
+
+def examined(tally: Tally) -> dict[str, object]:
+    """The columns that say which state of a session a row was made from."""
+    return {
+        "session_id": tally.session_id,
+        "last_received_at": tally.last_received_ms,
+        "spans": tally.spans,
+        "findings": len(tally.findings),
+        "examined_at": time.time_ns() // 1000,
+    }
