@@ -36,7 +36,7 @@ class Entry:
 class Trail:
     """A `Witness` of the engine."""
 
-    def __init__(self, policy: Policy, start_ns: int, pause: Callable[[], None]) -> None:
+    def __init__(self, policy: Policy, start_ns: int, pause: Callable[[], None] = lambda: None) -> None:
         self._pause = pause
         self.entries: list[Entry] = []
         # Each time that a finding was made, with the number of the step that completed it.
