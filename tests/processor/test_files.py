@@ -125,11 +125,12 @@ def test_a_file_of_another_kind_is_told_from_a_damaged_trace(read):
         (b"[1, 2]", "an OTLP trace request is an object"),
         (b'{"resourceSpans": 3}', "resourceSpans is not a JSON array"),
         (f"{HALVES[0]}\n{{oops\n{HALVES[1]}".encode(), "line 2 column 2"),
+        (f"{HALVES[0]}\n{HALVES[1][:-1]},}}".encode(), "not valid JSON.*line 2"),
         (b"[" * 100_000, "nested too deeply"),
         (FORMS["gzip"][:-10], "cut short"),
         (FORMS["protobuf"][:-10], "cut short"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_file_that_is_no_trace_is_refused_with_the_cause(read, content, cause):
     with pytest.raises(BadTrace, match=cause):

@@ -12,6 +12,7 @@ from loopstop_processor.otlp.batch import Batch
 # Files that were joined have a byte order mark in the middle, and DOS's `copy` ends one with Ctrl-Z.
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")
 _IN_ARRAY = re.compile(r"[^\s,]")
+_CLOSING = re.compile(r"[\]}]")
 _NAMES_SPANS = re.compile(r'"resource(?:Spans|_spans)"')
 _OTHER_SIGNAL = re.compile(r"resource_?(?:logs|metrics|profiles)", re.IGNORECASE)
 _OPENING = 4096
@@ -53,7 +54,7 @@ def _requests(text: str, warn: Callable[[str], None]) -> Iterator[tuple[Batch, f
             if not (isinstance(document, dict) and _is_another_signal(document)):
                 json_encoding.add_request(batch, document)
         except json.JSONDecodeError as error:
-            if not any_read or "\n" in text[error.pos :].rstrip():
+            if not any_read or not _is_cut(error):
                 raise BadTrace(f"it is not valid JSON: {error}") from None
             before = "requests" if in_array else "lines"
             warn(f"line {_line(text, start)} is cut short; the {before} before it were read")
@@ -64,6 +65,11 @@ def _requests(text: str, warn: Callable[[str], None]) -> Iterator[tuple[Batch, f
         yield batch, end / len(text)
     if in_array:
         warn(f"line {_line(text, end)} is cut short; the requests before it were read")
+
+
+def _is_cut(error: json.JSONDecodeError) -> bool:
+    """Whether the text only ends too soon, as against going on after a fault."""
+    return error.msg.startswith("Unterminated string") or not _CLOSING.search(error.doc, error.pos)
 
 
 def _is_another_signal(document: dict[str, object]) -> bool:
