@@ -42,13 +42,15 @@ class Store:
 
     def sessions(self, since_seconds: float | None, service: str | None) -> Iterator[str]:
         """The latest first, a page at a time."""
-        query = {"since_seconds": since_seconds, "service": service, "limit": _PAGE}
+        query, began = {"service": service, "limit": _PAGE}, time.monotonic()
         while True:
-            page = self._json("GET", "/sessions", params=query)
-            yield from (row["session_id"] for row in page["sessions"])
-            if not page["next_cursor"]:
+            # The window must not close behind work that is slow.
+            window = {"since_seconds": since_seconds and since_seconds + time.monotonic() - began}
+            page = self._json("GET", "/sessions", params=query | window)
+            yield from (row["session_id"] for row in page)
+            if len(page) < _PAGE:
                 return
-            query["cursor"] = page["next_cursor"]
+            query["before"] = page[-1]["cursor"]
 
     def spans(self, session: str) -> bytes:
         try:

@@ -61,7 +61,7 @@ class Comparison(BaseModel):
 
 class _Replay:
     def __init__(self, session_id: str, steps: list[Step], policy: Policy) -> None:
-        self.trail = Trail(policy, min(step.start_ns for step in steps))
+        self.trail = Trail(policy, min(step.start_ns for step in steps), pause=lambda: None)
         self.report = replay.report(session_id, steps, policy, self.trail)
         self.outcome = _strongest(_outcome(one, step, one.stops) for one, step in self.trail.findings)
 

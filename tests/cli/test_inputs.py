@@ -2,10 +2,13 @@ import gzip
 import json
 import os
 import pty
+import re
 import subprocess
 
 import pytest
 
+from loopstop_cli.postmortem_text import describe
+from loopstop_detection.postmortem.shapes import PostMortem
 from tests.processes import LOOPSTOP, analyzed, complaint, loopstop, python
 from tests.traces import Agent, document, protobuf, stamped
 
@@ -73,7 +76,8 @@ def test_a_stored_session_is_judged_by_the_servers_policy_unless_another_is_give
     assert [one["verdict"] for one in analyzed(*stored, "--policy", "default")] == ["ok"]
     done = loopstop("analyze", "--session", "nobody", *stored)
     assert complaint(done) == "loopstop: there is no session 'nobody'"
-    assert "search_web" in done.stdout
+    servers = "\n".join(describe(PostMortem(**server.get("/postmortems/a%2F..%2Fb"))))
+    assert done.stdout.strip() == re.sub(r"\x1b\[\d+m", "", servers).strip()
 
 
 def test_progress_is_drawn_on_a_terminal_and_wiped_and_never_written_to_a_pipe():

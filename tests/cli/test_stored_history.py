@@ -3,6 +3,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from loopstop_cli import store
+from loopstop_cli.meter import Meter
 from loopstop_cli.spool import REQUEST_BYTES
 from loopstop_processor.otlp.files import read_file
 from tests.processes import Server, complaint, eventually, loopstop
@@ -53,7 +55,10 @@ def test_an_import_is_listed_with_its_findings_but_stops_nobody_and_counts_once(
     assert "loopstop_live_sessions 1.0" in guarded.call("GET", "/metrics").text
     found = guarded.report("old")["live_findings"]
     assert [(one["detector"], one["mode"]) for one in found] == [("repeat", "observe")]
-    # LISTED
+    (listed,) = guarded.get("/sessions", service="archive", verdict="kill")
+    assert (listed["session_id"], listed["steps"], listed["tension"]) == ("old", 16, None)
+    (loop,) = eventually(lambda: guarded.get("/loops", service="archive"))
+    assert (loop["example_session"], loop["loops"], loop["stopped"]) == ("old", 1, 0)
 
 
 def test_export_then_import_gives_back_every_byte_even_of_a_session_larger_than_a_request(
@@ -80,6 +85,13 @@ def test_a_loop_that_is_split_over_two_imports_is_found(server, tmp_path, sessio
     for half in (spans[6:], spans[:6]):
         assert server.export(protobuf(half), path="/api/v1/imports").json()["added"] == 6
     assert [one["detector"] for one in server.report(session_id)["live_findings"]] == ["repeat"]
+
+
+def test_every_page_of_sessions_is_gone_through(server, session_id, monkeypatch):
+    names = [f"{session_id}-{number}" for number in range(5)]
+    server.send([span for name in names for span in Agent(name).loop(1).spans], service=session_id)
+    monkeypatch.setattr(store, "_PAGE", 2)
+    assert sorted(store.Store(server.url, Meter()).sessions(3600, session_id)) == names
 
 
 def test_an_import_waits_out_a_server_that_is_full(server, tmp_path, session_id):
