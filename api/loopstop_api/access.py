@@ -1,9 +1,10 @@
 """Who may do what: the holders of tokens by their roles, or, with no tokens, programs on this machine."""
 
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.requests import cookie_parser
+from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from loopstop._internal.addresses import is_loopback
@@ -16,6 +17,11 @@ ONLY_ALLOWS: dict[Role, str] = {
 }
 
 UNGUARDED = ("/healthz", "/readyz")
+SIGN_IN = "/sign-in"
+COOKIE = "loopstop"
+
+_FOR_PROGRAMS = ("/api/", "/v1/", "/metrics", "/openapi.json")
+_BEFORE_SIGNING_IN = (SIGN_IN, "/sign-out", "/static/")
 
 # A route that is not named here is closed to agents.
 _FOR_AGENTS = {
@@ -46,22 +52,32 @@ class Access:
         refusal = self._refusal(scope) if guarded else None
         await (refusal or self._app)(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> JSONResponse | None:
+    def _refusal(self, scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
         if not self._tokens and not _is_local(headers):
             detail = (
                 "with no token, this server answers only at a loopback address, and not to other sites' pages"
             )
             return JSONResponse({"detail": detail}, 403)
-        holder = (
-            self._tokens.holder_of(headers.get("authorization", "")) if self._tokens else Holder("operator")
-        )
+        if scope["path"].startswith(_BEFORE_SIGNING_IN):
+            return None
+        is_page = scope["method"] == "GET" and not scope["path"].startswith(_FOR_PROGRAMS)
+        holder = self._holder(headers, is_page) if self._tokens else Holder("operator")
+        if holder is None and is_page and "authorization" not in headers:
+            asked = f"{scope['path']}?{scope['query_string'].decode('latin-1')}".removesuffix("?")
+            return RedirectResponse(f"{SIGN_IN}?{urlencode({'then': asked})}", 303)
         if holder is None:
             return JSONResponse({"detail": WRONG_TOKEN}, 401, {"WWW-Authenticate": "Bearer"})
         if not allows(holder.role, scope["method"], scope["path"]):
             return JSONResponse({"detail": ONLY_ALLOWS[holder.role]}, 403)
-        scope.setdefault("state", {})["holder"] = holder
+        scope.setdefault("state", {}).update(holder=holder, signed_in=bool(self._tokens))
         return None
+
+    def _holder(self, headers: Headers, is_page: bool) -> Holder | None:
+        # Another site can have a browser send the cookie, but not with a header of our own.
+        if "authorization" not in headers and (is_page or "loopstop-dashboard" in headers):
+            return self._tokens.holder_of_pass(cookie_parser(headers.get("cookie", "")).get(COOKIE, ""))
+        return self._tokens.holder_of(headers.get("authorization", ""))
 
 
 def _is_local(headers: Headers) -> bool:

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from loopstop_api import openapi
+from loopstop_api import openapi, pages, sign_in
 from loopstop_api.access import Access
 from loopstop_api.tokens import Tokens
 from loopstop_api.turnstile import Turnstile
@@ -34,8 +34,9 @@ def create_app(routers: Iterable[APIRouter], tokens: Tokens) -> FastAPI:
     app.add_middleware(Turnstile)
     app.add_middleware(_limiting_bodies)
     app.add_middleware(Access, tokens=tokens)
-    for router in routers:
+    for router in (*routers, sign_in.routes(tokens)):
         app.include_router(router)
+    app.mount("/static", pages.static_files())
 
     @app.get("/healthz", tags=["monitoring"])
     async def healthz() -> dict[str, str]:

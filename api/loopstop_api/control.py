@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
-from datetime import UTC, datetime
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query, Request
@@ -144,10 +143,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, threads: Executor) -> APIRoute
     @router.get("/reach")
     async def dry_run(whom: Annotated[Whom, Query()]) -> reach.Reach:
         """What an order with this match would reach now. It changes nothing."""
-        order = Order(
-            id="", match=located(whom.as_match()), reason="", author="", created_at=datetime.now(UTC)
-        )
-        return await asyncio.to_thread(reach.preview, order, pipeline.roster, pipeline.locate)
+        return await asyncio.to_thread(reach.preview, located(whom.as_match()), pipeline.roster, pipeline.locate)
 
     @router.get("/orders/{order_id}/reach", responses=UNKNOWN)
     async def follow(order_id: str) -> reach.Reach:

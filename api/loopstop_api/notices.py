@@ -41,7 +41,7 @@ def of_finding(found: Found, stopped: bool, url: str) -> Notice:
         service=found.step.service,
         session=found.session,
         message=found.finding.message,
-        link=f"{url}/api/v1/sessions/{quote(found.session, safe='')}",
+        link=f"{url}/session?id={quote(found.session, safe='')}",
         command=_command("exempt" if stopped else f"kill --reason {why}", found.session),
     )
 
@@ -55,7 +55,7 @@ def of_order(order: Order, released_by: str | None, url: str) -> Notice:
         service=match.service or "",
         session=match.session or "",
         message=f"{match}: {order.reason}",
-        link=f"{url}/api/v1/orders/{order.id}",
+        link=f"{url}/order?id={order.id}",
         command="loopstop orders" if released_by else undoing,
     )
 

@@ -2,6 +2,7 @@
 
 import hmac
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Self, get_args
@@ -9,6 +10,8 @@ from typing import Literal, Self, get_args
 from loopstop_processor.errors import CannotStart
 
 Role = Literal["agent", "viewer", "operator"]
+
+PASS_SECONDS = 12 * 3600
 
 _ENTRY = re.compile(r"([\w.@-]{1,64}):([!-~]{16,})", re.ASCII)
 
@@ -61,3 +64,18 @@ class Tokens:
         offered = given.strip().encode(errors="replace")
         fitting = [holder for secret, holder in self.holders.items() if hmac.compare_digest(secret, offered)]
         return fitting[0] if fitting and scheme.lower() == "bearer" else None
+
+    def pass_for(self, secret: str) -> str:
+        """What a browser keeps in place of the token. It outlasts a restart, and ends with the token."""
+        return _signed(secret.encode(errors="replace"), str(int(time.time()) + PASS_SECONDS))
+
+    def holder_of_pass(self, given: str) -> Holder | None:
+        until = given.partition(".")[0]
+        if not re.fullmatch(r"[0-9]{1,12}\.[0-9a-f]{64}", given) or int(until) < time.time():
+            return None
+        signers = (one for secret, one in self.holders.items() if hmac.compare_digest(_signed(secret, until), given))
+        return next(signers, None)
+
+
+def _signed(secret: bytes, until: str) -> str:
+    return f"{until}.{hmac.digest(secret, f'dashboard until {until}'.encode(), 'sha256').hex()}"

@@ -14,6 +14,7 @@ from loopstop_detection.session import Session
 from loopstop_detection.step import CALLS, Step
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.roster import Roster
+from loopstop_processor.spend_rate import SpendRate
 from loopstop_processor.spending import Spending
 from loopstop_processor.user_sessions import UserSessions
 
@@ -66,13 +67,14 @@ class _Seen:
 
 
 class LiveSessions:
-    """For one thread, but for `locate` and `tension`. `now` counts seconds and never goes back."""
+    """For one thread, but for `locate`, `tension` and `used`. `now` counts seconds and never goes back."""
 
     def __init__(
         self, policy: Policy, roster: Roster | None = None, spending: Spending | None = None
     ) -> None:
         # Hears of each call once it is judged, with its session and run.
         self.on_call: Callable[[str, str, Step], None] = lambda *_: None
+        self.spend_rate = SpendRate()
         # Any thread may replace it. Each session takes it up at its next step.
         self.policy = policy
         self._seen = _Seen()
@@ -110,12 +112,16 @@ class LiveSessions:
             session_id, live.scheduled_for = live.session, None
             live.engine.follow(self.policy)
             for item in live.buffer.take(now):
+                tokens = live.engine.judge.usage.tokens
                 right_of_way.give_way()
                 findings = (
                     self._spending.observe(item, live.engine) if self._spending else live.engine.observe(item)
                 )
                 if isinstance(item, Step):
                     findings += self._users.observe(session_id, item, live.engine)
+                    # By the engine's count, so that a second span of one call adds nothing.
+                    if live.engine.judge.usage.tokens > tokens:
+                        self.spend_rate.add(item, self.policy.prices)
                     if item.kind in CALLS:
                         self.on_call(session_id, item.stamp.run if item.stamp else live.engine.run, item)
                     observing = bool(item.stamp and item.stamp.observing)
@@ -140,6 +146,13 @@ class LiveSessions:
     def tension(self, session_id: str) -> float | None:
         live = self._sessions.get(session_id)
         return live.engine.judge.tension if live else None
+
+    def used(self, session_id: str) -> tuple[int, int]:
+        """Its steps and its tokens so far."""
+        if (live := self._sessions.get(session_id)) is None:
+            return 0, 0
+        usage = live.engine.judge.usage
+        return usage.steps + usage.tool_calls + usage.handoffs, usage.tokens
 
     def _key(self, session_id: str, token: str) -> str:
         """Each token's spans are judged apart, or one could use up the budgets of another's session."""

@@ -74,6 +74,7 @@ class Pipeline:
         self._spending = Spending(lambda: self.policy, orders)
         self._live = LiveSessions(policy, self.roster, self._spending)
         self._live.on_call = self.breakers.note_call
+        self.spend_rate, self.used = self._live.spend_rate, self._live.used
         self._tend_at = 0.0
         self._known_findings: Recent[str, None] = Recent(100_000)
         self._exports: queue.SimpleQueue[_Export | None] = queue.SimpleQueue()

@@ -4,11 +4,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, Field
 
-from loopstop_detection.matches import Subject
+from loopstop_detection.matches import Match, Subject
 from loopstop_detection.orders import Order
 from loopstop_processor.order_book import Acknowledged, OrderRecord
 from loopstop_processor.roster import Process, Roster, Sighting
@@ -69,8 +70,9 @@ class _Part(NamedTuple):
     still_running: bool = False
 
 
-def preview(order: Order, roster: Roster, locate: Locate) -> Reach:
+def preview(match: Match, roster: Roster, locate: Locate) -> Reach:
     """For an order that has not been given."""
+    order = Order(id="", match=match, reason="", author="", created_at=datetime.now(UTC))
     return _Survey(order, [], roster, locate, is_given=False).reach()
 
 

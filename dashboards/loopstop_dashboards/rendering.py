@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime
 from functools import cache
+from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
@@ -39,8 +40,9 @@ def _environment() -> Environment:
         "moment": _moment,
         "with_code": _with_code,
         "gist": gist,
+        "short": _short,
     }
-    environment.globals |= {"chart_of": chart.of, "graph_of": graph.of, "fold_of": folds.of}
+    environment.globals |= {"chart_of": chart.of, "graph_of": graph.of, "fold_of": folds.of, "link": _link}
     return environment
 
 
@@ -54,6 +56,18 @@ def _moment(at: datetime) -> Markup:
     """In UTC. The dashboard's script turns it into the reader's own time."""
     at = at.astimezone(UTC)
     return Markup('<time datetime="{}">{}</time>').format(at.isoformat(), f"{at:%Y-%m-%d %H:%M:%S} UTC")
+
+
+def _short(number: float) -> str:
+    for size, mark in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= 10 * size:
+            return f"{number / size:,.{1 if number < 100 * size else 0}f}{mark}"
+    return f"{number:,.0f}"
+
+
+def _link(path: str, **query: object) -> str:
+    given = {key: value for key, value in query.items() if value is not None}
+    return f"{path}?{urlencode(given, errors='replace')}" if given else path
 
 
 def _with_code(text: str) -> Markup:
