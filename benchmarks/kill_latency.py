@@ -106,8 +106,8 @@ class Meter:
         return self.exports("stored") / (time.monotonic() - self._started)
 
 
-def kill_and_release(port: int, stand_ins: Connection, real: list[Connection]) -> tuple[str, float, float]:
-    """The order, and how long it and its release took."""
+def kill_and_release(port: int, stand_ins: Connection, real: list[Connection]) -> tuple[str, list[float]]:
+    """The order, how long it took to reach all and to stop the real agents, and how long its release took."""
     for agent in real:
         agent.send("work")
     for agent in real:
@@ -115,12 +115,13 @@ def kill_and_release(port: int, stand_ins: Connection, real: list[Connection]) -
     time.sleep(random.uniform(0, _LONGEST_PAUSE_SECONDS))
     started = time.monotonic()
     answer = call(port, "POST", "/api/v1/kills", {"match": {"all": True}, "reason": "a benchmark"})
-    killed = max(heard(pipe) for pipe in (stand_ins, *real)) - started
+    stopped = max(map(heard, real)) - started
+    killed = max(stopped, heard(stand_ins) - started)
     order = orjson.loads(answer)["id"]
     time.sleep(random.uniform(0, _LONGEST_PAUSE_SECONDS))
     started = time.monotonic()
     call(port, "DELETE", f"/api/v1/kills/{order}")
-    return order, killed, heard(stand_ins) - started
+    return order, [killed, stopped, heard(stand_ins) - started]
 
 
 def await_confirmations(port: int, order: str, agents: int) -> None:
@@ -161,20 +162,22 @@ def measure(load: Load, agents: int, kills: int) -> dict[str, float]:
             time.sleep(_ALONE_SECONDS)
             alone = meter.stored_a_second()
 
-        meter, killed, released, backlog = Meter(port), [], [], []
+        meter, times, backlog = Meter(port), [], []
         for number in range(1, kills + 1):
-            order, kill_seconds, release_seconds = kill_and_release(port, stand_ins, real)
-            killed.append(kill_seconds)
-            released.append(release_seconds)
+            order, seconds = kill_and_release(port, stand_ins, real)
+            times.append(seconds)
             backlog.append(meter.now()["loopstop_unanswered_bytes"])
             if number % _KILLS_IN_A_ROW == 0 or number == kills:
                 await_confirmations(port, order, agents)
                 time.sleep(_REST_SECONDS)
+        killed, stopped, released = map(list, zip(*times, strict=True))
         return {
             "connected": meter.now()["loopstop_connected_agents"],
             "kill p50": milliseconds(killed, 50),
             "p99": milliseconds(killed, 99),
             "max": milliseconds(killed, 100),
+            "real p50": milliseconds(stopped, 50),
+            "real p99": milliseconds(stopped, 99),
             "release p99": milliseconds(released, 99),
             "spans/s before": alone * load.spans,
             "during": meter.stored_a_second() * load.spans,
