@@ -84,26 +84,32 @@ class _Network:
     def __init__(self, port: int) -> None:
         self._port = port
         self._selector = selectors.DefaultSelector()
+        self.afterwards: list[Callable[[], None]] = []
         self._later: list[tuple[float, int, Callable[[], None]]] = []
 
-    def connect(self, listener: object) -> socket.socket:
+    def connect(self, listener: object, is_push: bool = False) -> socket.socket:
         connection = socket.create_connection(("127.0.0.1", self._port))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._selector.register(connection, selectors.EVENT_READ, httptools.HttpResponseParser(listener))
+        parser = httptools.HttpResponseParser(listener)
+        self._selector.register(connection, selectors.EVENT_READ, (parser, is_push))
         return connection
 
     def after(self, seconds: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._later, (time.monotonic() + seconds, id(action), action))
 
     def step(self) -> None:
-        ready = self._selector.select(max(0, self._later[0][0] - time.monotonic()) if self._later else None)
-        for key, _ in ready:
+        """Orders come first, since one real agent's answers do not hold up another's reading."""
+        due = max(0, self._later[0][0] - time.monotonic()) if self._later else None
+        ready = [key for key, _ in self._selector.select(0 if self.afterwards else due)]
+        pushed = [key for key in ready if key.data[1]]
+        for key in pushed or ready[:_POSTS_AT_A_TIME]:
             assert isinstance(key.fileobj, socket.socket)
             if not (data := key.fileobj.recv(1 << 16)):
                 raise ConnectionError("the server hung up on a stand-in")
-            key.data.feed_data(data)
-        # Few at a time, since one real agent's posts do not hold up another's reading.
-        for _ in range(_POSTS_AT_A_TIME):
+            key.data[0].feed_data(data)
+        for _ in range(0 if pushed else _POSTS_AT_A_TIME):
+            if self.afterwards:
+                self.afterwards.pop()()
             if self._later and self._later[0][0] <= time.monotonic():
                 heapq.heappop(self._later)[2]()
 
@@ -156,7 +162,7 @@ class _StandIn:
             network, "/api/v1/presence", lambda: (phase - time.monotonic()) % _PRESENCE_SECONDS, self._work
         )
         request = f"GET /api/v1/push?process={name} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n"
-        network.connect(self).sendall(request.encode())
+        network.connect(self, is_push=True).sendall(request.encode())
 
     def on_body(self, piece: bytes) -> None:
         *events, self._unread = (self._unread + piece).split(b"\n\n")
@@ -175,7 +181,7 @@ class _StandIn:
         self._is_stopped = bool(self._orders.reaching(self._subject, datetime.now(UTC)))
         if order.match.all and self._is_stopped == (name == "order"):
             self._on_applied(name, order.id)
-            self._network.after(0, lambda: self._answer(order, name))
+            self._network.afterwards.append(lambda: self._answer(order, name))
 
     def _answer(self, order: Order, name: str) -> None:
         self._presence.want()

@@ -10,7 +10,8 @@ Four agents are processes with the whole library, timed until their code catches
 Pythons do not fit on a small machine, so the others are stand-ins in one process. Each has three connections
 of its own, puts the order in its own `StandingOrders`, finds that it is reached, and answers as the library
 does. They share one parsing of the order, but otherwise take turns, on the cores that the server and the
-senders use too. All is on loopback, without TLS or tokens, and the fleet's connections are already open.
+senders use too, the last at a lower priority. All is on loopback, without TLS or tokens, and the fleet's
+connections are already open.
 
 A load's senders each export again as soon as they are answered. `least backlog` is the fewest bytes that were
 seen waiting in the server: above zero, ingest never caught up.

@@ -1,6 +1,7 @@
 """The load of `kill_latency.py`: senders that each export again as soon as they are answered."""
 
 import asyncio
+import os
 import random
 import secrets
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ def send(port: int, load: Load) -> None:
     async def all_senders() -> None:
         await asyncio.gather(*(_sender(port, batches) for _ in range(load.senders)))
 
+    # Real senders use other machines' cores. These must not take the server's or the agents'.
+    os.nice(10)
     batches = _batches(load.spans)
     asyncio.run(all_senders())
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from loopstop_api.crowd import crowd
 from loopstop_detection.orders import Order
 from loopstop_processor.order_book import OrderBook
 
@@ -24,11 +25,20 @@ class _Subscriber:
 
 
 class HttpProtocol(HttpToolsProtocol):
-    """Leaves the connection in `request.state.connection`."""
+    """Leaves the connection in `request.state.connection`, and tells the event loop whose it is."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.app_state = {**self.app_state, "connection": transport}
+        self._socket_number = transport.get_extra_info("socket").fileno()
+
+    def on_headers_complete(self) -> None:
+        crowd.note_request(self._socket_number, self.url.decode("latin-1"))
+        super().on_headers_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        crowd.sockets.discard(self._socket_number)
+        super().connection_lost(exc)
 
 
 class Push:

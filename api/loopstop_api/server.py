@@ -25,6 +25,7 @@ from loopstop_api import (
     quotas,
 )
 from loopstop_api.app import create_app
+from loopstop_api.crowd import crowd
 from loopstop_api.push import HttpProtocol, Push
 from loopstop_api.tokens import Tokens
 from loopstop_api.tuning import collect_garbage_rarely, new_event_loop, raise_open_files_limit
@@ -86,6 +87,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(settings.host, settings.port, "--port"))
+        crowd.listener = listener.fileno()
         # gRPC reports a taken port with lines of its own and no cause, so the port is tried here first.
         _bind(settings.host, settings.grpc_port, "--grpc-port").close()
         stack.enter_context(data_folder.held(settings.data))

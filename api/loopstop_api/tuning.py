@@ -3,11 +3,11 @@
 import asyncio
 import gc
 import resource
-import selectors
 import sys
 import time
 from contextlib import suppress
 
+from loopstop_api.crowd import CrowdSelector, Ready
 from loopstop_processor.right_of_way import right_of_way
 
 # What macOS allows where its hard limit says that there is none.
@@ -35,17 +35,17 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     return asyncio.SelectorEventLoop(_Selector())
 
 
-class _Selector(selectors.DefaultSelector):
+class _Selector(CrowdSelector):
     def __init__(self) -> None:
         super().__init__()
         right_of_way.take()
 
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if (ready := super().select(0)) or timeout == 0:
+    def wait(self, timeout: float | None) -> Ready:
+        if (ready := super().wait(0)) or timeout == 0:
             return ready
         right_of_way.leave()
         try:
-            return super().select(timeout)
+            return super().wait(timeout)
         finally:
             right_of_way.take()
 

@@ -5,11 +5,11 @@ from collections import deque
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-# No agent waits for these. It does wait for `check` and for a quota, which go straight through.
-_EXPORTS = "/v1/"
-_REPORTS = ("/api/v1/acknowledgements", "/api/v1/presence")
+from loopstop_api.crowd import EXPORTS, REPORTS, crowd
+from loopstop_processor.right_of_way import right_of_way
+
 _ORDERS = ("/api/v1/kills", "/api/v1/pauses", "/api/v1/exemptions", "/api/v1/orders")
-_LONGEST_HALT_SECONDS = 0.05
+_LONGEST_HALT_SECONDS = 0.1
 
 _Line = deque[asyncio.Future[None]]
 
@@ -30,9 +30,9 @@ class Turnstile:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "")
-        if path.startswith(_EXPORTS):
+        if path.startswith(EXPORTS):
             await self._in_turns(self._exports, scope, receive, send)
-        elif path.startswith(_REPORTS):
+        elif path.startswith(REPORTS):
             await self._in_turns(self._reports, scope, receive, send)
         elif path.startswith(_ORDERS) and scope["method"] != "GET":
             await self._ahead(scope, receive, send)
@@ -41,6 +41,8 @@ class Turnstile:
 
     async def _ahead(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The crowd is halted, since the thread that writes the order has to share the interpreter with it.
+        crowd.is_halted = True
+        right_of_way.insist(_LONGEST_HALT_SECONDS)
         self._schedule(_LONGEST_HALT_SECONDS)
         try:
             await self._app(scope, receive, send)
@@ -74,9 +76,9 @@ class Turnstile:
         self._next_round = asyncio.get_running_loop().call_later(seconds, self._let_through)
 
     def _let_through(self) -> None:
-        self._next_round = None
+        self._next_round, crowd.is_halted = None, False
         lines = (self._begun, self._begun, self._begun, self._exports, self._reports)
-        for line in lines:
+        for line in () if crowd.rounds_held else lines:
             if line and not (turn := line.popleft()).cancelled():
                 turn.set_result(None)
         if any(lines):

@@ -21,6 +21,7 @@ class RightOfWay:
         self._holders = 0
         self._freed = threading.Condition(self._lock)
         self._turn_ends = 0.0
+        self._no_turn_before = 0.0
 
     def take(self) -> None:
         with self._lock:
@@ -32,14 +33,20 @@ class RightOfWay:
             if not self._holders:
                 self._freed.notify_all()
 
+    def insist(self, seconds: float) -> None:
+        """For this long, nobody who waits is given a turn."""
+        self._turn_ends, self._no_turn_before = 0.0, time.monotonic() + seconds
+
     def give_way(self) -> None:
         """To be called between small pieces of long work, with no lock held."""
         if self._holders and time.monotonic() >= self._turn_ends:
             with self._lock:
                 # A turn is for all who wait, or each would add its own to an order's time.
-                if self._holders and not self._freed.wait(_PATIENCE_SECONDS):
-                    self._turn_ends = time.monotonic() + _TURN_SECONDS
-                    self._freed.notify_all()
+                while self._holders and not self._freed.wait(_PATIENCE_SECONDS):
+                    if time.monotonic() >= self._no_turn_before:
+                        self._turn_ends = time.monotonic() + _TURN_SECONDS
+                        self._freed.notify_all()
+                        return
 
     def __enter__(self) -> None:
         self.take()
