@@ -64,7 +64,9 @@ def paced_by_the_server(server, reply, enough):
         eventually(lambda: stored_calls() == len(requests) - 1)
         if len(requests) >= enough:
             (order,) = eventually(lambda: server.get("/kills"))
-            eventually(lambda: len(server.acknowledged(order["id"], "received")) == 2)
+            eventually(
+                lambda: len({one["process"] for one in server.acknowledged(order["id"], "received")}) == 2
+            )
         return reply(request)
 
     return script
