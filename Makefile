@@ -15,7 +15,7 @@ TESTS_common := $(filter-out $(TESTS_crewai) $(TESTS_strands),$(wildcard tests/f
 TESTS_lowest := tests/frameworks/test_openai_client.py tests/frameworks/test_anthropic_client.py \
 	-k 'not tool_runner and not example and not second_session'
 
-.PHONY: help install demo bench test test-fleet test-api test-install test-frameworks test-node test-lowest lint format pins
+.PHONY: help install demo bench test test-browser test-fleet test-api test-install test-frameworks test-node test-lowest lint format pins
 
 help: ## Show this list
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -34,6 +34,9 @@ demo: $(INSTALLED) ## Watch a small fleet finish or be stopped (ARGS=--once exit
 
 test: $(INSTALLED) ## Run the tests
 	$(BIN)/python -m pytest -n 3 $(ARGS)
+
+test-browser: $(INSTALLED) ## Drive the dashboard in Chromium, and fail if there is none
+	LOOPSTOP_NEEDS_BROWSER=1 $(BIN)/python -m pytest -m browser $(ARGS)
 
 test-fleet: $(INSTALLED) ## Drill the kill switch and the fleet's limits on real agent processes
 	$(BIN)/python -m pytest -n 3 -m fleet $(ARGS)

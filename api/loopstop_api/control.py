@@ -143,7 +143,9 @@ def routes(orders: OrderBook, pipeline: Pipeline, threads: Executor) -> APIRoute
     @router.get("/reach")
     async def dry_run(whom: Annotated[Whom, Query()]) -> reach.Reach:
         """What an order with this match would reach now. It changes nothing."""
-        return await asyncio.to_thread(reach.preview, located(whom.as_match()), pipeline.roster, pipeline.locate)
+        return await asyncio.to_thread(
+            reach.preview, located(whom.as_match()), pipeline.roster, pipeline.locate
+        )
 
     @router.get("/orders/{order_id}/reach", responses=UNKNOWN)
     async def follow(order_id: str) -> reach.Reach:

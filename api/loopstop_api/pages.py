@@ -22,6 +22,7 @@ from loopstop_detection.orders import Order
 from loopstop_processor import audit, fleet, reach
 from loopstop_processor.errors import Unavailable
 from loopstop_processor.history import History, SessionQuery
+from loopstop_processor.history.shapes import LONGEST_FILTER, Cursor
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
 
@@ -29,7 +30,7 @@ Since = Literal["", "1h", "24h", "7d", "30d"]
 
 _SECONDS: dict[Since, float | None] = {"": None, "1h": 3600, "24h": 86_400, "7d": 604_800, "30d": 2_592_000}
 _ROWS = 50
-_FINDINGS = 8
+_FINDINGS = 6
 # Following an order takes a look at the whole fleet.
 _FOLLOWED = 10
 
@@ -37,7 +38,7 @@ _FOLLOWED = 10
 class SessionFilters(BaseModel):
     """As they are in the page's address, where a form leaves empty ones too."""
 
-    model_config = ConfigDict(str_max_length=2000)
+    model_config = ConfigDict(str_max_length=LONGEST_FILTER)
 
     q: str = ""
     service: str = ""
@@ -46,11 +47,11 @@ class SessionFilters(BaseModel):
     detector: str = ""
     fingerprint: str = ""
     since: Since = ""
-    before: str = ""
+    before: Cursor = ""
 
 
 class LoopFilters(BaseModel):
-    service: str = Field("", max_length=2000)
+    service: str = Field("", max_length=LONGEST_FILTER)
     since: Since = "7d"
 
 
@@ -63,7 +64,11 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
 
     def framed(request: Request, template: str, status: int = 200, **values: object) -> Response:
         now, standing = datetime.now(UTC), orders.standing()[::-1]
-        frame = {"holder": request.state.holder, "signed_in": request.state.signed_in, "path": request.url.path}
+        frame = {
+            "holder": request.state.holder,
+            "signed_in": request.state.signed_in,
+            "path": request.url.path,
+        }
         return page(template, status, **frame, standing=standing, now=now, **values)
 
     def or_trouble(request: Request, make: Callable[[], Response]) -> Response:
@@ -71,7 +76,9 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
         try:
             return make()
         except Unavailable as error:
-            return framed(request, "trouble.html", 503, heading="This cannot be read just now", cause=str(error))
+            return framed(
+                request, "trouble.html", 503, heading="This cannot be read just now", cause=str(error)
+            )
 
     def is_empty() -> bool:
         try:
@@ -89,7 +96,9 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
     async def fleet_page(request: Request) -> Response:
         def make() -> Response:
             now, hour_ago = fleet.survey(pipeline, orders), datetime.now(UTC) - timedelta(hours=1)
-            findings = [one for one in reversed(bulletin.after(0)) if one.type in ("finding", "stop", "pause")]
+            findings = [
+                one for one in reversed(bulletin.after(0)) if one.type in ("finding", "stop", "pause")
+            ]
             return framed(
                 request,
                 "fleet.html",
@@ -103,9 +112,11 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
         return await asyncio.to_thread(make)
 
     @router.get("/orders")
-    async def orders_page(request: Request, before: Annotated[int | None, Query(ge=1, lt=2**63)] = None) -> Response:
+    async def orders_page(
+        request: Request, before: Annotated[int | None, Query(ge=1, lt=2**63)] = None
+    ) -> Response:
         def make() -> Response:
-            ranked = sorted(orders.standing()[::-1], key=lambda order: (order.effect != "pause", bool(order.finding)))
+            ranked = sorted(orders.standing(), key=_urgency)
             progress = {order.id: progress_of(order) for order in ranked[:_FOLLOWED]}
             entries = audit.read(orders.file, _ROWS + 1, before)
             older = entries[_ROWS - 1].number if len(entries) > _ROWS else None
@@ -134,9 +145,13 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
     def sessions_page(request: Request, filters: Annotated[SessionFilters, Query()]) -> Response:
         def make() -> Response:
             asked = filters.model_dump(exclude={"since"})
-            found = history.sessions(SessionQuery(**asked, since_seconds=_SECONDS[filters.since], limit=_ROWS))
+            found = history.sessions(
+                SessionQuery(**asked, since_seconds=_SECONDS[filters.since], limit=_ROWS)
+            )
             given = filters.model_dump(exclude_defaults=True, exclude={"before"})
-            return framed(request, "sessions.html", found=found, filters=filters, given=given, url=bulletin.url)
+            return framed(
+                request, "sessions.html", found=found, filters=filters, given=given, url=bulletin.url
+            )
 
         return or_trouble(request, make)
 
@@ -163,7 +178,9 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
         return or_trouble(request, make)
 
     @router.get("/session/fold")
-    def fold(name: Annotated[str, Query(alias="id")], step: int, start: Annotated[int, Query(ge=1)] = 1) -> Response:
+    def fold(
+        name: Annotated[str, Query(alias="id")], step: int, start: Annotated[int, Query(ge=1)] = 1
+    ) -> Response:
         found = history.post_mortem(name)
         # The rows of a running session may have been drawn anew since the page was.
         for stretch in found.timeline if found else ():
@@ -181,3 +198,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
         return HTMLResponse(stand_alone([found]), headers=headers)
 
     return router
+
+
+def _urgency(order: Order) -> tuple[bool, bool, float]:
+    return order.effect != "pause", bool(order.finding), -order.created_at.timestamp()

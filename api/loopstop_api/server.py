@@ -20,6 +20,7 @@ from loopstop_api import (
     monitoring,
     otlp_grpc,
     otlp_http,
+    pages,
     policies,
     queries,
     quotas,
@@ -136,6 +137,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             bulletin.routes(notices),
             monitoring.routes(orders, pipeline, push, writer, policy_book, control_threads),
             queries.routes(reader, history, orders, pipeline),
+            pages.routes(orders, pipeline, history, notices),
         )
         config = uvicorn.Config(
             create_app(routers, settings.tokens),

@@ -29,12 +29,16 @@ def routes(tokens: Tokens) -> APIRouter:
         secret, then = fields.get("token", "").strip(), _own(fields.get("then", "/"))
         holder = tokens.holder_of(f"Bearer {secret}")
         if holder is None or holder.role == "agent":
-            trouble = "An agent's token cannot sign in." if holder else "This server does not know that token."
+            trouble = (
+                "An agent's token cannot sign in." if holder else "This server does not know that token."
+            )
             return page("sign_in.html", 401, then=then, trouble=trouble)
         response = RedirectResponse(then, 303)
         is_tls = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
         # Lax, so that a link in an alert opens signed in. `Access` keeps other sites from acting with it.
-        response.set_cookie(COOKIE, tokens.pass_for(secret), PASS_SECONDS, secure=is_tls, httponly=True, samesite="lax")
+        response.set_cookie(
+            COOKIE, tokens.pass_for(secret), PASS_SECONDS, secure=is_tls, httponly=True, samesite="lax"
+        )
         return response
 
     @router.post("/sign-out")

@@ -73,7 +73,9 @@ class Tokens:
         until = given.partition(".")[0]
         if not re.fullmatch(r"[0-9]{1,12}\.[0-9a-f]{64}", given) or int(until) < time.time():
             return None
-        signers = (one for secret, one in self.holders.items() if hmac.compare_digest(_signed(secret, until), given))
+        signers = (
+            one for secret, one in self.holders.items() if hmac.compare_digest(_signed(secret, until), given)
+        )
         return next(signers, None)
 
 

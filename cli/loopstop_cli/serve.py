@@ -12,7 +12,9 @@ from loopstop_cli.terminal import SERVER_MODULES, Failure, PolicyOption, require
 
 def serve(
     host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP/HTTP and the API. 0 picks one.")] = 4318,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The dashboard, OTLP/HTTP and the API. 0 picks one.")
+    ] = 4318,
     grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP/gRPC. 0 picks one.")] = 4317,
     data: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to keep data. [default: your data folder]")
@@ -43,7 +45,7 @@ def serve(
 
     def announce(listening: server.Listening) -> None:
         print(
-            f"Loopstop is listening on {listening.url} (OTLP/HTTP and the API)\n"
+            f"Loopstop is listening on {listening.url} (the dashboard, OTLP/HTTP and the API)\n"
             f"  OTLP/gRPC  {listening.grpc_address}\n"
             f"  Spans      {listening.store}\n"
             f"  Orders     {folder}\n"

@@ -16,11 +16,13 @@ LIVE_SECONDS = 300
 _WORKING_SECONDS = 30
 _MOST_SESSIONS = 50
 
+State = Literal["working", "idle", "paused", "kill ordered"]
+
 
 @dataclass(frozen=True)
 class LiveSession:
     id: str
-    state: Literal["working", "paused", "killed", "idle"]
+    state: State
     service: str
     agent: str
     user: str
@@ -53,21 +55,25 @@ def survey(pipeline: Pipeline, orders: OrderBook) -> Fleet:
     now, roster = time.time(), pipeline.roster
     processes = [one for one in roster.processes().values() if one.is_in_touch(now)]
     reported = {work.session: work for process in processes for work in process.work}
-    sighted = {pipeline.locate(name)[0]: name for name in reversed(roster.sessions_heard_since(now - LIVE_SECONDS))}
+    sighted = {
+        pipeline.locate(name)[0]: name for name in reversed(roster.sessions_heard_since(now - LIVE_SECONDS))
+    }
 
     def is_working(session: str) -> bool:
         seen = roster.sightings(sighted.get(session, session))
-        return session in reported or any(not one.has_library and now - one.heard_at < _WORKING_SECONDS for one in seen)
+        return session in reported or any(
+            not one.has_library and now - one.heard_at < _WORKING_SECONDS for one in seen
+        )
 
     def row(session: str) -> LiveSession:
         seen = roster.sightings(sighted.get(session, session))
         subject = reported.get(session) or (seen[-1].subject if seen else Subject())
         subject = replace(subject, session=session, run=subject.run or pipeline.locate(session)[1])
         is_paused = any(order.effect == "pause" for order in orders.holding(subject))
-        otherwise: Literal["working", "idle"] = "working" if working[session] else "idle"
+        otherwise: State = "working" if working[session] else "idle"
         return LiveSession(
             session,
-            "killed" if orders.reaching(subject) else "paused" if is_paused else otherwise,
+            "kill ordered" if orders.reaching(subject) else "paused" if is_paused else otherwise,
             *(subject.service, subject.agent, subject.user, pipeline.tension(session) or 0),
             *pipeline.used(session),
             quiet_seconds=now - seen[-1].heard_at if seen else None,
@@ -75,7 +81,9 @@ def survey(pipeline: Pipeline, orders: OrderBook) -> Fleet:
         )
 
     working = {session: is_working(session) for session in (*reported, *sighted)}
-    ranked = sorted(working, key=lambda session: (not working[session], -(pipeline.tension(session) or 0), session))
+    ranked = sorted(
+        working, key=lambda session: (not working[session], -(pipeline.tension(session) or 0), session)
+    )
     rows = list(map(row, ranked[:_MOST_SESSIONS]))
     return Fleet(rows, len(working), sum(working.values()), _connected(processes), pipeline.spend_rate.read())
 

@@ -60,7 +60,7 @@ def _moment(at: datetime) -> Markup:
 
 def _short(number: float) -> str:
     for size, mark in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if number >= 10 * size:
+        if number >= max(size, 10_000):
             return f"{number / size:,.{1 if number < 100 * size else 0}f}{mark}"
     return f"{number:,.0f}"
 

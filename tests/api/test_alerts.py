@@ -55,7 +55,7 @@ def test_notices_are_signed_retried_and_sent_without_holding_up_a_kill(own_serve
         may_answer.set()
         eventually(lambda: len(told()) == 3 and b"released" in b"".join(body for body, _ in taken["slack"]))
         by_type = {one["type"]: one for one in told()}
-        assert server.http.get(by_type["stop"]["link"]).json()["session_id"] == HOSTILE
+        assert "ran 4 more times" in server.http.get(by_type["stop"]["link"]).text
         assert server.stop() == 0
 
     assert sorted(one["type"] for one in told()) == ["kill", "release", "stop"]

@@ -41,7 +41,7 @@ def demo(
         if not once:
             with suppress(KeyboardInterrupt):
                 typer.echo(
-                    "The server is still up. Ctrl-C ends it. In another terminal, try:\n\n"
+                    f"The dashboard is at {url} until Ctrl-C. In another terminal, try:\n\n"
                     f"  {_program()} sessions --url {url}\n  {_program()} orders --url {url}"
                 )
                 signal.pause()

@@ -1,6 +1,7 @@
 """What is asked of history, and what it answers."""
 
 from datetime import datetime
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -8,6 +9,8 @@ from loopstop_detection.findings import Action
 from loopstop_detection.report import Verdict
 
 LONGEST_FILTER = 1000
+
+Cursor = Annotated[str, Field(pattern="^([0-9]{1,13}-[0-9a-f]{16})?$")]
 
 
 class SessionQuery(BaseModel):
@@ -25,11 +28,7 @@ class SessionQuery(BaseModel):
         default=None, gt=0, allow_inf_nan=False, description="Heard from within this time."
     )
     limit: int = Field(default=50, ge=1, le=100_000)
-    before: str = Field(
-        default="",
-        pattern="^([0-9]{1,13}-[0-9a-f]{16})?$",
-        description="The `cursor` of the last session on the page before.",
-    )
+    before: Cursor = Field(default="", description="The `cursor` of the last session on the page before.")
 
 
 class SessionSummary(BaseModel):
