@@ -43,10 +43,10 @@ def backtest(
         # Each session is printed and forgotten, so even the JSON is written piece by piece.
         if as_json:
             meter.echo('{"sessions": [')
-        for name in store.sessions(seconds, service):
+        for listed in store.sessions(seconds, service):
             meter.show(f"Replayed {plural(totals.sessions, 'session')}, {totals.changes.total():,} changed")
             try:
-                one = store.recording(name)
+                one = store.recording(*listed)
             except UnknownSession:
                 # It was deleted since it was listed.
                 continue

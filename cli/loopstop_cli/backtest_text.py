@@ -65,7 +65,8 @@ def _sequel(sequel: Sequel, action: Action) -> Iterator[tuple[str, str]]:
     if sequel.answer is not None:
         signs.append(f'ended with the reply "{printable(" ".join(sequel.answer.split()), 120)}"')
     doubt = "MAY BE A FALSE KILL: " * (action is Action.KILL)
-    yield "After that", f"{doubt}it {' and '.join(signs)}" if signs else "no progress, and no final reply"
+    went_on = f"{doubt}it {'' if sequel.new_results else 'got nothing new, but '}{' and '.join(signs)}"
+    yield "After that", went_on if signs else "no progress, and no final reply"
 
 
 def summary(totals: Totals, scope: str, against_record: bool, notes: list[str]) -> Iterator[str]:
@@ -85,5 +86,8 @@ def summary(totals: Totals, scope: str, against_record: bool, notes: list[str]) 
     if totals.saved.steps:
         yield f"The kills would have saved {spent(totals.saved)}."
     if totals.suspect:
-        yield f"{totals.suspect:,} of them may be false: the run went on to make progress or to reply."
+        yield (
+            f"{totals.suspect:,} of the kills may be false: {totals.progressed:,} went on to new results, "
+            f"and {totals.suspect - totals.progressed:,} only to a final reply."
+        )
     yield from (f"Note: {note}" for note in notes)

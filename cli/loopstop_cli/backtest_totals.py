@@ -25,6 +25,7 @@ class Totals:
     # By kills alone: what a pause saves is up to whoever approves it.
     saved: Cost = field(default_factory=_NOTHING.model_copy)
     suspect: int = 0
+    progressed: int = 0
     hashed: int = 0
     without_content: int = 0
     asked_to_be_observed: int = 0
@@ -41,6 +42,7 @@ class Totals:
             self.asked_to_be_observed += one.asked_to_be_observed
             if one.proposed.action is Action.KILL:
                 self.suspect += one.sequel.is_suspect
+                self.progressed += bool(one.sequel.new_results)
                 self.saved = _sum(self.saved, one.sequel.cost)
 
     def as_json(self) -> dict[str, Any]:
@@ -50,6 +52,7 @@ class Totals:
             **{side: {fate: self.fates[side, fate] for fate in FATES} for side in SIDES},
             "saved": self.saved.model_dump(),
             "suspect": self.suspect,
+            "progressed": self.progressed,
         }
 
 

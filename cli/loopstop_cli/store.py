@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 from loopstop._internal.client import ServerError
 from loopstop_cli.meter import Meter
@@ -26,6 +26,11 @@ class UnknownSession(Failure):
     pass
 
 
+class Listed(NamedTuple):
+    session_id: str
+    has_findings: bool
+
+
 class Store:
     """Waits out a server that is full or restarting. Every request here is safe to send again."""
 
@@ -40,14 +45,14 @@ class Store:
         except PolicyError as error:
             raise Failure(f"this version of Loopstop cannot read the server's policy: {error}") from None
 
-    def sessions(self, since_seconds: float | None, service: str | None) -> Iterator[str]:
+    def sessions(self, since_seconds: float | None, service: str | None) -> Iterator[Listed]:
         """The latest first, a page at a time."""
         query, began = {"service": service, "limit": _PAGE}, time.monotonic()
         while True:
             # The window must not close behind work that is slow.
             window = {"since_seconds": since_seconds and since_seconds + time.monotonic() - began}
             page = self._json("GET", "/sessions", params=query | window)
-            yield from (row["session_id"] for row in page)
+            yield from (Listed(row["session_id"], row["live_verdict"] != "ok") for row in page)
             if len(page) < _PAGE:
                 return
             query["before"] = page[-1]["cursor"]
@@ -60,11 +65,14 @@ class Store:
                 raise UnknownSession(str(failure)) from None
             raise
 
-    def recording(self, session: str) -> Recording:
+    def recording(self, session: str, has_findings: bool = True) -> Recording:
+        """For a session that is listed with no findings, orders are fetched only if it was stopped."""
         try:
             steps = [read_step(received.span) for received in from_protobuf(self.spans(session)).spans]
         except BadTrace:
             raise self._stranger() from None
+        if not has_findings and not any(step.stop for step in steps):
+            return Recording(session, steps)
         record = self._json("GET", "/enforcement", params={"session": session})
         findings = [Finding.model_validate(one) for one in record["live_findings"]]
         return Recording(record["session_id"], steps, findings, record["orders"])

@@ -79,7 +79,8 @@ def export(
     count = 0
     with Meter() as meter, _writing(path) as write:
         store = Store(url, meter)
-        for name in dict.fromkeys(sessions) if sessions else store.sessions(seconds, service):
+        listed = (one.session_id for one in store.sessions(seconds, service))
+        for name in dict.fromkeys(sessions) if sessions else listed:
             write(store.spans(name))
             count += 1
             meter.show(f"Exported {plural(count, 'session')}")

@@ -143,11 +143,17 @@ def _recorded(
         and not step.stamp.observing
     }
     reasons = {stop.reason for stop in stops}
-    # A process numbers only its own steps, so these go by their spans.
-    numbers = {entry.step.span_id: entry.number for entry in entries}
+    # A process numbers only its own steps, so these go by their spans. One span may tell of several steps.
+    numbers: dict[str, list[int]] = {}
+    for entry in entries:
+        numbers.setdefault(entry.step.span_id, []).append(entry.number)
     outcomes = []
     for one in findings:
-        shown = [numbers[mark.span_id] for mark in one.steps if mark.span_id in numbers]
+        shown = [
+            mark.number if mark.number in own else own[0]
+            for mark in one.steps
+            if (own := numbers.get(mark.span_id))
+        ]
         step = max(shown, default=min(one.after_llm_calls + one.after_tool_calls, len(entries)))
         outcomes.append(_outcome(one, step, one.id in acted_on or one.message in reasons))
     obeyed = {stop.order for stop in stops}

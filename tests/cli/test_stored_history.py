@@ -91,7 +91,8 @@ def test_every_page_of_sessions_is_gone_through(server, session_id, monkeypatch)
     names = [f"{session_id}-{number}" for number in range(5)]
     server.send([span for name in names for span in Agent(name).loop(1).spans], service=session_id)
     monkeypatch.setattr(store, "_PAGE", 2)
-    assert sorted(store.Store(server.url, Meter()).sessions(3600, session_id)) == names
+    listed = store.Store(server.url, Meter()).sessions(3600, session_id)
+    assert sorted(one.session_id for one in listed) == names
 
 
 def test_an_import_waits_out_a_server_that_is_full(server, tmp_path, session_id):

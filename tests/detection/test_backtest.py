@@ -58,6 +58,12 @@ def test_a_killed_session_is_spared_by_a_looser_policy_and_stopped_sooner_by_a_t
     assert (sooner.change, sooner.recorded.step, sooner.sequel.cost.steps) == ("sooner", 10, 4)
 
 
+def test_a_call_that_only_the_next_request_tells_of_has_one_number_then_and_now():
+    agent = Agent(plain=True).prompt("Go.").loop(8)
+    one = compared(agent, findings=report(agent).findings)
+    assert one.recorded.step == one.proposed.step == 10
+
+
 def test_against_the_current_policy_only_the_edit_shows():
     def against_current(text):
         return compared(looping(), policy(text), DEFAULT, against="current")
