@@ -97,7 +97,9 @@ def compare(
     is_hashed = any(step.seal and step.seal.hashed for step in steps)
     change = _change(recorded if against == "recorded" else old.outcome, new.outcome)
     if against == "recorded" and recorded:
-        blind = (*_ACROSS_SESSIONS, *(_NEED_CONTENT if any(step.seal for step in steps) else ()))
+        is_remade = any(one.detector == recorded.detector for one, _ in old.trail.findings)
+        is_unreadable = not is_remade and any(step.seal for step in steps)
+        blind = (*_ACROSS_SESSIONS, *(_NEED_CONTENT if is_unreadable else ()))
         if change in (None, "spared", "later") and recorded.detector.startswith(blind):
             change = "unknown" if change or not _enforced(new.outcome) else None
         # Spans that were late make a live finding differ from its replay, and that is no policy's doing.
@@ -205,7 +207,7 @@ def _sequel(cut_off: list[Entry], trail: Trail) -> Sequel:
     ]
     last_of_run = {entry.run: entry for entry in trail.entries if entry.step.kind is not Kind.HANDOFF}
     answers = [
-        entry.view.gave
+        "(hashed)" if entry.step.seal and entry.step.seal.hashed else entry.view.gave
         for entry in fresh
         if entry is last_of_run.get(entry.run) and entry.step.kind is Kind.MODEL and not entry.view.asks_for
     ]

@@ -127,6 +127,15 @@ def test_an_export_that_fails_leaves_the_old_file_as_it_was(server, tmp_path, se
     assert [path.read_text() for path in tmp_path.iterdir()] == ["older"]
 
 
+def test_a_session_that_was_really_killed_is_spared_by_a_looser_policy(server, tmp_path, session_id):
+    server.send(stamped(Agent(session_id).prompt("Go.").loop(5).spans, run=session_id), service=session_id)
+    eventually(lambda: server.report(session_id)["live_findings"])
+    (tmp_path / "loose.toml").write_text("detectors.repeat.times = 20")
+    text = command(server, "backtest", "--service", session_id, "--policy", tmp_path / "loose.toml").stdout
+    assert "would be spared\n  This policy      no stop in the 10 recorded steps\n" in text
+    assert "A stopped run has no spans past its stop" in text
+
+
 def test_a_viewer_sees_whom_enforcing_would_kill_and_which_kill_may_be_false(guarded, tmp_path):
     recovers = Agent("recovers\x1b[2J").prompt("Go.").loop(6).step("read", {"page": 1}, "Acme makes anvils.")
     recovers.reply("Anvils.")
