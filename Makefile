@@ -69,9 +69,10 @@ test-lowest: $(INSTALLED) ## Run the agent's library on the lowest versions that
 	@$(UV) pip install --python $(LOWEST) --constraints $(LOWEST)/held.txt --group harness
 	SERVER_PYTHON=$(abspath $(BIN))/python $(LOWEST)/bin/python -m pytest -n 2 $(TESTS_lowest) $(ARGS)
 
-bench: $(INSTALLED) ## Measure the engine's cost per step, and the time that a kill takes
+bench: $(INSTALLED) ## Measure the engine's cost per step, the time that a kill takes, and a large history's pages
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/kill_latency.py
+	$(BIN)/python benchmarks/history.py
 
 lint: $(INSTALLED) ## Run ruff, strict mypy and import-linter
 	$(BIN)/ruff check .

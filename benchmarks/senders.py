@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 from engine import spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1 import trace_pb2
+
+from loopstop_detection.span import Span
 
 _SESSION_STEPS = 64
 # Stands for the start of each trace id, so that a batch is made new without encoding it again.
@@ -45,17 +48,21 @@ def _batches(size: int) -> list[bytes]:
             requests.append(ExportTraceServiceRequest())
             scoped = requests[-1].resource_spans.add().scope_spans.add()
         session, place = divmod(number, _SESSION_STEPS)
-        step = steps[place]
-        span = scoped.spans.add(
-            trace_id=_MARK + session.to_bytes(4),
-            span_id=(place + 1).to_bytes(8),
-            start_time_unix_nano=step.start_ns,
-            end_time_unix_nano=step.end_ns,
-        )
-        for key, value in step.attributes.items():
-            kind = "int_value" if isinstance(value, int) else "string_value"
-            setattr(span.attributes.add(key=key).value, kind, value)
+        scoped.spans.append(as_protobuf(steps[place], _MARK + session.to_bytes(4), place))
     return [request.SerializeToString() for request in requests]
+
+
+def as_protobuf(step: Span, trace_id: bytes, place: int) -> trace_pb2.Span:
+    span = trace_pb2.Span(
+        trace_id=trace_id,
+        span_id=(place + 1).to_bytes(8),
+        start_time_unix_nano=step.start_ns,
+        end_time_unix_nano=step.end_ns,
+    )
+    for key, value in step.attributes.items():
+        kind = "int_value" if isinstance(value, int) else "string_value"
+        setattr(span.attributes.add(key=key).value, kind, value)
+    return span
 
 
 async def _sender(port: int, batches: list[bytes]) -> None:

@@ -2,13 +2,14 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Query
+from fastapi import APIRouter, HTTPException, Query, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from loopstop_api.problems import UNKNOWN
 from loopstop_detection.postmortem.shapes import PostMortem
 from loopstop_detection.text import printable
 from loopstop_processor.history import History, LoopGroup, SessionQuery, SessionSummary
+from loopstop_processor.history.postmortems import as_lines
 from loopstop_processor.history.shapes import LONGEST_FILTER
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
@@ -41,13 +42,15 @@ def routes(reader: Reader, history: History, orders: OrderBook, pipeline: Pipeli
             raise _unknown(session_id)
         return report
 
-    @router.get("/postmortems/{session_id:any_text}", responses=UNKNOWN)
-    def session_post_mortem(session_id: str) -> PostMortem:
+    @router.get("/postmortems/{session_id:any_text}", response_model=PostMortem, responses=UNKNOWN)
+    def session_post_mortem(session_id: str) -> Response:
         """A session's loops, what they wasted and each of its steps, under the policy in force."""
         made = history.post_mortem(session_id)
         if made is None:
             raise _unknown(session_id)
-        return made
+        # Encoded here, or megabytes would be encoded on the event loop, which orders need.
+        outline, *steps = as_lines(made)
+        return Response(f'{outline[:-1]},"steps":[{",".join(steps)}]}}', media_type="application/json")
 
     @router.get("/loops")
     def loops_by_fingerprint(

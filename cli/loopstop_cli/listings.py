@@ -1,4 +1,4 @@
-"""The commands that only look: `sessions`, `orders`, `audit` and `watch`."""
+"""The commands that only look: `orders`, `audit` and `watch`."""
 
 import time
 from contextlib import suppress
@@ -14,20 +14,6 @@ from loopstop_cli.terminal import Failure, complain, show_json, show_table
 from loopstop_detection.text import printable
 
 _WATCH_SECONDS = 0.5
-
-
-def sessions(
-    limit: Annotated[int, typer.Option(min=1)] = 20, as_json: AsJson = False, url: Url = None
-) -> None:
-    """List the sessions last heard from, the tensest first."""
-    found = ask(url, "GET", "/sessions", params={"limit": limit})
-    found.sort(key=lambda one: -(one["tension"] or 0))
-    if as_json:
-        show_json(found)
-    elif not found:
-        print("No sessions yet. Start an agent with `loopstop run -- python agent.py`.")
-    else:
-        show_table(("Session", "Services", "Last heard", "Verdict", "Tension"), map(_session_row, found))
 
 
 def orders(
@@ -109,12 +95,6 @@ def _show_notice(notice: Any, as_json: bool) -> None:
     where = "".join(f"{notice[key]}  " for key in ("service", "session") if notice[key])
     what = f"{notice['type']:<7}  {notice['by']}  {where}{notice['message']}"
     print(printable(f"{local_time(notice['at'])}  {what}  [{notice['command']}]"), flush=True)
-
-
-def _session_row(one: Any) -> tuple[str, ...]:
-    tension = "" if one["tension"] is None else f"{one['tension']:.2f}"
-    heard = local_time(one["last_received_at"])
-    return one["session_id"], ", ".join(one["services"]), heard, one["live_verdict"], tension
 
 
 def _order_row(order: Any) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from loopstop_cli import (
     control,
     doctor,
     exemptions,
+    history_lists,
     listings,
     policy,
     run,
@@ -37,7 +38,8 @@ app.command()(backtest.backtest)
 app.command("import")(transfer.import_)
 app.command()(transfer.export)
 for command in (
-    listings.sessions,
+    history_lists.sessions,
+    history_lists.loops,
     listings.watch,
     control.kill,
     control.release,

@@ -22,8 +22,10 @@ __all__ = ["History", "LoopGroup", "SessionPage", "SessionQuery", "SessionSummar
 
 logger = logging.getLogger("loopstop.history")
 
+_TICK_SECONDS = 0.25
 _REST_SECONDS = 1.0
-# Each job rests this many times as long as it worked, which leaves most of the time to ingest.
+# A job rests this many times as long as it worked, which leaves most of the time to ingest. While someone
+# waits for a post-mortem, it rests only as long as it worked.
 _REST_PER_WORK = 4
 _CLOSE_SECONDS = 5
 
@@ -46,8 +48,8 @@ class History:
         self._catalog = Catalog(reader, self._examiner.note)
         writer.on_stored = self._catalog.note
         self._threads = [
-            threading.Thread(target=self._repeat, args=(job,), name=f"loopstop-{name}", daemon=True)
-            for name, job in (("catalog", self._catalog.catch_up), ("examiner", self._examiner.work))
+            threading.Thread(target=self._repeat, args=job, name="loopstop-history", daemon=True)
+            for job in ((self._catalog.catch_up,), (self._examiner.work, self._examiner.is_awaited))
         ]
         for thread in self._threads:
             thread.start()
@@ -93,9 +95,12 @@ class History:
             raise Unavailable("the server is stopping")
         right_of_way.give_way()
 
-    def _repeat(self, job: Callable[[], None]) -> None:
-        worked = 0.0
-        while not self._closed.wait(max(_REST_SECONDS, worked * _REST_PER_WORK)):
+    def _repeat(self, job: Callable[[], None], is_awaited: Callable[[], bool] = lambda: False) -> None:
+        worked, ended = 0.0, time.monotonic()
+        while not self._closed.wait(_TICK_SECONDS):
+            rest = worked if is_awaited() else max(_REST_SECONDS, worked * _REST_PER_WORK)
+            if time.monotonic() < ended + rest:
+                continue
             began = time.monotonic()
             try:
                 job()
@@ -105,4 +110,5 @@ class History:
                 began = time.monotonic()
             except Exception:
                 logger.exception("History could not be kept up to date.")
-            worked = time.monotonic() - began
+            ended = time.monotonic()
+            worked = ended - began

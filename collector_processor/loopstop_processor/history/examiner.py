@@ -53,6 +53,9 @@ class Examiner:
         with self._lock:
             self._awaited[session_id] = None
 
+    def is_awaited(self) -> bool:
+        return bool(self._awaited)
+
     def work(self) -> None:
         """Examine a few sessions. Raises Unavailable, and then comes back to them."""
         if self._has_missed and len(self._due) < _MOST_DUE // 2:

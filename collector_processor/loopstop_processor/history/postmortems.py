@@ -14,10 +14,11 @@ from pydantic import ValidationError
 from loopstop_detection.dialects import read_step
 from loopstop_detection.policy import Policy
 from loopstop_detection.postmortem import post_mortem
-from loopstop_detection.postmortem.shapes import PostMortem
+from loopstop_detection.postmortem.shapes import Outline, PostMortem, StepView
 from loopstop_detection.step import Step
 from loopstop_processor.history.tallies import Tally
 from loopstop_processor.otlp.batch import Batch
+from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.store.reader import Reader, SessionNames
 
 # From here on, a replay takes too long to wait for.
@@ -60,7 +61,7 @@ class PostMortems:
             for spans, findings, judged_by, body in self._reader.query(_KEPT, {"id": tally.session_id}):
                 # Another version of Loopstop may have given it another shape.
                 with suppress(ValidationError):
-                    made = Made((spans, findings), judged_by, PostMortem.model_validate_json(body))
+                    made = Made((spans, findings), judged_by, _from_lines(body))
                     self._remember(tally.session_id, made)
         return made
 
@@ -95,7 +96,7 @@ class PostMortems:
             yield read_step(received.span)
 
     def _keep(self, tally: Tally, made: Made) -> None:
-        row = examined(tally) | {"judged_by": made.judged_by, "body": made.post_mortem.model_dump_json()}
+        row = examined(tally) | {"judged_by": made.judged_by, "body": "\n".join(as_lines(made.post_mortem))}
         self._reader.keep("postmortems", [row])
 
     def _remember(self, session_id: str, made: Made) -> None:
@@ -107,6 +108,23 @@ class PostMortems:
                 and sum(one.revision[0] for one in self._memory.values()) > _SPANS_IN_MEMORY
             ):
                 self._memory.popitem(last=False)
+
+
+def as_lines(whole: PostMortem) -> Iterator[str]:
+    """JSON of the outline, then of each step. In one piece, it would keep the interpreter from an order."""
+    yield whole.model_dump_json(exclude={"steps"})
+    for step in whole.steps:
+        right_of_way.give_way()
+        yield step.model_dump_json()
+
+
+def _from_lines(text: str) -> PostMortem:
+    outline, *lines = text.split("\n")
+    steps = []
+    for line in lines:
+        right_of_way.give_way()
+        steps.append(StepView.model_validate_json(line))
+    return PostMortem(**dict(Outline.model_validate_json(outline)), steps=steps)
 
 
 def examined(tally: Tally) -> dict[str, object]:

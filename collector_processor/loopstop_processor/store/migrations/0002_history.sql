@@ -57,7 +57,7 @@ CREATE TABLE IF NOT EXISTS postmortems
     spans UInt64,
     findings UInt64,
     judged_by String COMMENT 'The hash of the policy, and the version of Loopstop',
-    body String COMMENT 'The post-mortem as JSON' CODEC(ZSTD),
+    body String COMMENT 'JSON Lines: the outline, then each step' CODEC(ZSTD),
     examined_at DateTime64(6, 'UTC')
 )
 ENGINE = ReplacingMergeTree(examined_at)
