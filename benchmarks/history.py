@@ -29,7 +29,7 @@ import orjson
 from engine import spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
-from senders import as_protobuf
+from workload import as_protobuf
 
 from loopstop_processor.store.database import Database
 

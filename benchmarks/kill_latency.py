@@ -18,24 +18,16 @@ seen waiting in the server: above zero, ingest never caught up.
 """
 
 import argparse
-import math
-import multiprocessing
 import os
 import random
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from http.client import HTTPConnection
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
 import fleet
 import orjson
 from senders import Load, send
-
-from loopstop_api.tuning import raise_open_files_limit
+from serving import PATIENCE_SECONDS, Meter, Table, call, heard, milliseconds, prepare, running, server
 
 _LOADS = {"idle": Load(0, 0), "large": Load(8, 512), "small": Load(1000, 2), "overload": Load(400, 1024)}
 _REAL_AGENTS = 4
@@ -44,67 +36,6 @@ _REST_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 0.15
 _WARM_UP_SECONDS = 3
 _ALONE_SECONDS = 6
-_PATIENCE_SECONDS = 120
-
-
-@contextmanager
-def server() -> Iterator[int]:
-    with tempfile.TemporaryDirectory() as data:
-        options = ["--port", "0", "--grpc-port", "0", "--data", data]
-        with subprocess.Popen(
-            [sys.executable, "-m", "loopstop_cli", "serve", *options], stdout=subprocess.PIPE, text=True
-        ) as process:
-            try:
-                assert process.stdout
-                yield int(process.stdout.readline().partition("127.0.0.1:")[2].split()[0])
-            finally:
-                process.kill()
-
-
-@contextmanager
-def running(target: Callable[..., None], *arguments: object) -> Iterator[None]:
-    process = multiprocessing.get_context("spawn").Process(target=target, args=arguments)
-    process.start()
-    try:
-        yield
-    finally:
-        process.kill()
-        process.join()
-
-
-def call(port: int, method: str, path: str, body: object = None) -> bytes:
-    with closing(HTTPConnection("127.0.0.1", port, timeout=_PATIENCE_SECONDS)) as connection:
-        content = None if body is None else orjson.dumps(body)
-        connection.request(method, path, content, {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        if response.status != 200:
-            raise ConnectionError(f"{method} {path} was answered with {response.status}")
-        return response.read()
-
-
-def heard(pipe: Connection) -> float:
-    if not pipe.poll(_PATIENCE_SECONDS):
-        raise TimeoutError("an agent never heard of an order or of its release")
-    return float(pipe.recv())
-
-
-class Meter:
-    """What the server has done since this was made, by its own metrics."""
-
-    def __init__(self, port: int) -> None:
-        self._port = port
-        self._started, self._before = time.monotonic(), self.now()
-
-    def now(self) -> dict[str, float]:
-        lines = call(self._port, "GET", "/metrics").decode().splitlines()
-        return {line.rsplit(" ", 1)[0]: float(line.split()[-1]) for line in lines if line[0] != "#"}
-
-    def exports(self, outcome: str) -> float:
-        name = f'loopstop_exports_total{{outcome="{outcome}"}}'
-        return self.now()[name] - self._before[name]
-
-    def stored_a_second(self) -> float:
-        return self.exports("stored") / (time.monotonic() - self._started)
 
 
 def kill_and_release(port: int, stand_ins: Connection, real: list[Connection]) -> tuple[str, list[float]]:
@@ -126,7 +57,7 @@ def kill_and_release(port: int, stand_ins: Connection, real: list[Connection]) -
 
 
 def await_confirmations(port: int, order: str, agents: int) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         record = orjson.loads(call(port, "GET", f"/api/v1/kills/{order}"))
         if len({one["process"] for one in record["acknowledgements"] if one["state"] == "stopped"}) == agents:
@@ -135,29 +66,18 @@ def await_confirmations(port: int, order: str, agents: int) -> None:
     raise TimeoutError("the server has not recorded every agent's stop")
 
 
-def milliseconds(seconds: list[float], percentile: int) -> float:
-    """By the nearest rank, so it is a time that was measured."""
-    return 1000 * sorted(seconds)[math.ceil(len(seconds) * percentile / 100) - 1]
-
-
 def measure(load: Load, agents: int, kills: int) -> dict[str, float]:
     with ExitStack() as stack:
-
-        def start(target: Callable[..., None], *arguments: object) -> Connection:
-            ours, theirs = multiprocessing.Pipe()
-            stack.enter_context(running(target, *arguments, theirs))
-            theirs.close()
-            return ours
-
         port = stack.enter_context(server())
-        real = [start(fleet.real_agent, f"http://127.0.0.1:{port}") for _ in range(_REAL_AGENTS)]
-        stand_ins = start(fleet.stand_ins, port, agents - _REAL_AGENTS)
+        url = f"http://127.0.0.1:{port}"
+        real = [stack.enter_context(running(fleet.real_agent, url)) for _ in range(_REAL_AGENTS)]
+        stand_ins = stack.enter_context(running(fleet.stand_ins, port, agents - _REAL_AGENTS))
         heard(stand_ins)
         # Untimed: the agents are still importing, and have yet to open their other connections.
         await_confirmations(port, kill_and_release(port, stand_ins, real)[0], agents)
         alone = 0.0
         if load.senders:
-            stack.enter_context(running(send, port, load))
+            heard(stack.enter_context(running(send, port, load)))
             time.sleep(_WARM_UP_SECONDS)
             meter = Meter(port)
             time.sleep(_ALONE_SECONDS)
@@ -195,17 +115,12 @@ def main() -> None:
     options = parser.parse_args()
     if options.kills < 1 or options.agents <= _REAL_AGENTS:
         parser.error(f"it takes at least one kill and {_REAL_AGENTS + 1} agents")
-    for name in [name for name in os.environ if name.startswith(("LOOPSTOP_", "OTEL_"))]:
-        del os.environ[name]
-    raise_open_files_limit()
+    prepare()
 
     print(f"{options.kills} kills for each load, on {os.cpu_count()} cores. Times are in ms.")
-    for number, name in enumerate(options.load or _LOADS):
-        row = measure(_LOADS[name], options.agents, options.kills)
-        if not number:
-            print(f"{'senders':18}" + "".join(f"  {heading:>6}" for heading in row))
-        cells = (f"  {value:{max(len(heading), 6)},.0f}" for heading, value in row.items())
-        print(f"{_LOADS[name]!s:18}" + "".join(cells), flush=True)
+    table = Table("senders")
+    for name in options.load or _LOADS:
+        table.add(str(_LOADS[name]), measure(_LOADS[name], options.agents, options.kills))
 
 
 if __name__ == "__main__":
