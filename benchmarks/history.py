@@ -2,14 +2,15 @@
 
     python benchmarks/history.py [--spans 10000000] [--steps 10000]
 
-The store is the embedded engine, in a temporary folder. It is filled inside ClickHouse: sessions of 20 spans
-over 30 days, each with an alias, among 20 services and 50,000 users. One in 20 has a finding and a loop, of
-200 fingerprints. They have every column but the protobuf, which no list reads. The migration then makes the table
-of sessions, as it would in an upgrade.
+The store is the embedded engine, in a temporary folder. It is filled inside ClickHouse: sessions of 20
+spans over 30 days, each with an alias, among 20 services and 50,000 users. One in 20 has a finding and a
+loop, of 200 fingerprints. They have every column but the protobuf, which no list reads. The migration then
+makes the table of sessions, as it would in an upgrade.
 
-The long session is sent over OTLP, and loops for its second half. The server is restarted once it has examined
-that, so `first` finds nothing in memory. Each time is that of one HTTP request on loopback, until its last
-byte. The rows marked `growing` each follow an export of more steps, so nothing that was kept is up to date.
+The long session is sent over OTLP, and loops for its second half. The server is restarted once it has
+examined that, so `first` finds nothing in memory. Each time is that of one HTTP request on loopback, until
+its last byte. The rows marked `growing` each follow an export of more steps, so nothing that was kept is up
+to date.
 """
 
 import argparse

@@ -60,8 +60,12 @@ def test_each_panel_gives_the_right_answer(stored):
     ]
     assert dollars > 0
     assert {title: only for title, ((only,),) in rows.items()} == {
-        **{"Sessions": 3, "Tokens": 1760, "Loops": 2, "Stopped": 0},
-        **{"Wasted tokens": 1320, "Wasted dollars": dollars},
+        "Sessions": 3,
+        "Tokens": 1760,
+        "Loops": 2,
+        "Stopped": 0,
+        "Wasted tokens": 1320,
+        "Wasted dollars": dollars,
     }
 
 
