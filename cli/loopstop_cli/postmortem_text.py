@@ -10,8 +10,8 @@ import typer
 
 from loopstop_cli.terminal import plural
 from loopstop_detection.postmortem import wording
-from loopstop_detection.postmortem.laps import later_laps
-from loopstop_detection.postmortem.shapes import Loop, PostMortem, Stretch
+from loopstop_detection.postmortem.laps import Piece, later_laps
+from loopstop_detection.postmortem.shapes import Bar, Loop, PostMortem, StepView, Stretch
 from loopstop_detection.postmortem.timeline import gist
 from loopstop_detection.report import Report
 from loopstop_detection.text import printable
@@ -23,6 +23,8 @@ _BLOCKS = " ▁▂▃▄▅▆▇█"
 _COLUMNS = 80
 _LOOPS = 3
 _LAPS = 3
+_STEPS_OF_A_LAP = 6
+_LEAD = 36
 _EDGES = 8
 # Of the timeline, so many rows are shown on each side of a loop.
 _AROUND = 4
@@ -35,12 +37,16 @@ def describe(post_mortem: PostMortem) -> Iterator[str]:
     if post_mortem.loops:
         yield ""
         yield from (typer.style(line, bold=True) for line in _wrapped(post_mortem.summary, 2))
+        if (avoidable := post_mortem.loops[0].avoidable) and avoidable.tokens:
+            yield from _wrapped(f"Of that, after it was found: {wording.spent(avoidable)}.", 2)
         yield from _section("Timeline", _timeline(post_mortem))
-        yield from _section("Tokens and cost per step", _chart(post_mortem))
+        yield from _chart(post_mortem)
         yield from _section("Agents and tools", _graph(post_mortem))
         for place, loop in enumerate(post_mortem.loops[:_LOOPS]):
             yield from _section("Also", _wrapped(loop.summary) if place else iter(()))
             yield from _cause_and_remedy(loop)
+        if (others := len(post_mortem.loops) - _LOOPS) > 0:
+            yield from ("", f"  … and {plural(others, 'more finding')}, which --format html shows")
         yield ""
     yield from _record(report)
 
@@ -89,6 +95,7 @@ def _timeline(post_mortem: PostMortem) -> Iterator[str]:
     rows = post_mortem.timeline
     found = {loop.found_at for loop in post_mortem.loops[:_LOOPS]}
     centres = [place for place, row in enumerate(rows) if not found.isdisjoint(row.numbers)]
+    names_agents = len({step.agent for step in post_mortem.steps}) > 1
     skipped = 0
     for place, row in enumerate(rows):
         if all(abs(place - centre) > _AROUND for centre in centres):
@@ -96,36 +103,60 @@ def _timeline(post_mortem: PostMortem) -> Iterator[str]:
             continue
         yield from [f"… {plural(skipped, 'step')}"] if skipped else []
         skipped = 0
-        line = printable(printable(f"{row.label}  {', '.join(row.names)}  {row.gist}"), _WIDTH - 4)
-        if row.loop is None:
-            yield line
+        if row.kind != "fold" and row.loop is None:
+            yield _cut(_step_line(post_mortem.steps[row.numbers[0] - 1], names_agents), 4)
+        elif row.loop is None:
+            yield _cut(f"{row.label}  {', '.join(row.names)}  {row.gist}", 4)
         else:
             yield typer.style(f"{row.label}  {printable(', '.join(row.names), 60)}  (the loop)", fg="red")
-            yield from (f"  {line}" for line in _laps(row, post_mortem))
+            yield from (f"  {line}" for line in _laps(row, post_mortem, names_agents))
     yield from [f"… {plural(skipped, 'step')}"] if skipped else []
 
 
-def _laps(row: Stretch, post_mortem: PostMortem) -> Iterator[str]:
+def _step_line(step: StepView, names_agents: bool) -> str:
+    what = f"hands over to {step.name}" if step.kind == "handoff" else step.name or "model"
+    return f"step {step.number:,}  {f'{step.agent}: ' * names_agents}{what}  {gist(step)}"
+
+
+def _cut(line: str, indent: int) -> str:
+    # Escaped first, since that makes it longer.
+    return printable(printable(line), _WIDTH - indent)
+
+
+def _laps(row: Stretch, post_mortem: PostMortem, names_agents: bool) -> Iterator[str]:
     steps = [post_mortem.steps[number - 1] for number in row.numbers]
-    for step in steps[: min(row.period or 2 * _LAPS, 2 * _LAPS)]:
-        yield printable(
-            printable(f"step {step.number:,}  {step.name or step.agent}  {gist(step)}"), _WIDTH - 6
-        )
+    first_lap = steps[: row.period]
+    yield from (_cut(_step_line(step, names_agents), 6) for step in first_lap[:_STEPS_OF_A_LAP])
+    if (rest := len(first_lap) - _STEPS_OF_A_LAP) > 0:
+        yield f"… {plural(rest, 'step')}"
     shown = list(islice(later_laps(steps, row.period), _LAPS + 1)) if row.period else []
     for laps in shown[:_LAPS]:
         name = f"lap {laps.first:,}" if laps.first == laps.last else f"laps {laps.first:,} to {laps.last:,}"
         if not laps.changes:
             yield f"{name}: the same as the lap before, to the letter"
         for change in laps.changes[:2]:
-            marked = "".join(f"«{text}»" if is_new and text else text for text, is_new in change.pieces)
-            yield printable(printable(f"{name}: {marked}"), _WIDTH - 6)
+            yield _cut(f"{name}, {change.name}: {_marked(change.pieces)}", 6)
     yield from ["… and more laps, which --format html shows"] if len(shown) > _LAPS else []
 
 
+def _marked(pieces: list[Piece]) -> str:
+    (lead, is_new), *rest = pieces
+    # The line is cut at its end, and the first change has to be on it.
+    if not is_new and len(lead) > _LEAD:
+        pieces = [(f"…{lead[-_LEAD:]}", False), *rest]
+    return "".join(f"«{text}»" if is_new else text for text, is_new in pieces)
+
+
 def _chart(post_mortem: PostMortem) -> Iterator[str]:
-    bars, loop = post_mortem.bars, post_mortem.loops[0]
+    bars = post_mortem.bars
     size = math.ceil(len(bars) / _COLUMNS)
     groups = [bars[start : start + size] for start in range(0, len(bars), size)]
+    steps = groups[0][-1].last
+    heading = f"Tokens and cost per {'step' if steps == 1 else plural(steps, 'step')}"
+    return _section(heading, _columns(groups, post_mortem.loops[0]))
+
+
+def _columns(groups: list[list[Bar]], loop: Loop) -> Iterator[str]:
     tokens = [float(sum(bar.tokens for bar in group)) for group in groups]
     dollars = [sum(bar.dollars for bar in group) for group in groups]
     for amounts, highest in ((tokens, f"{max(tokens):,.0f} tokens"), (dollars, wording.money(max(dollars)))):

@@ -15,6 +15,7 @@ from loopstop_detection.turns import Turns
 from loopstop_detection.twins import Twins
 
 _RUNS = 256
+_SPEAKERS = 256
 
 
 class Session:
@@ -33,6 +34,7 @@ class Session:
         self._turns = Turns()
         self._prompts = Prompts(policy.pacing.seconds)
         self._runs: Recent[str, None] = Recent(_RUNS)
+        self._speakers: Recent[str, None] = Recent(_SPEAKERS)
         self._end_ns = 0
         self._trace_id = ""
 
@@ -83,6 +85,7 @@ class Session:
 
     def _model_step(self, step: Step) -> list[Finding]:
         branch = self._branches.of_model(step)
+        self._speakers[step.agent] = None
         # Our own library makes a span for every call, and its sequence numbers show any that are missing.
         findings = [] if step.stamp else self._catch_up(step, branch)
         delegation = self._delegations.taken_up(step, branch)
@@ -146,13 +149,20 @@ class Session:
     def _judge(self, step: Step, branch: Branch) -> list[Finding]:
         if step.stamp:
             branch.depth = step.stamp.depth
-        if step.kind is Kind.HANDOFF and step.agent in ("", step.service):
-            # Where agents share one conversation and have no names, the last one handed to is speaking.
-            step, branch.holder = replace(step, agent=branch.holder or step.agent), step.target
-        elif step.kind is Kind.HANDOFF and not step.stamp:
-            # "Billing Agent" is reached through transfer_to_billing_agent.
-            step = replace(step, agent=as_tool_name(step.agent), target=as_tool_name(step.target))
+        if step.kind is Kind.HANDOFF:
+            step, branch.holder = self._with_giver(step, branch.holder), step.target
         if step.kind is Kind.TOOL:
             self.tool_calls_without_content += step.arguments is None or step.result is None
         self.has_content |= step.says is not None or step.arguments is not None
         return self.judge.judge(step, branch)
+
+    def _with_giver(self, handoff: Step, holder: str) -> Step:
+        # Our library calls a nameless agent by its service, but an agent may really have that name.
+        if not handoff.agent or (handoff.stamp and handoff.agent == handoff.service):
+            # Where agents share one conversation and have no names, the last one handed to is speaking.
+            has_a_name = handoff.agent and holder in self._speakers
+            return handoff if has_a_name else replace(handoff, agent=holder or handoff.agent)
+        if handoff.stamp:
+            return handoff
+        # "Billing Agent" is reached through transfer_to_billing_agent.
+        return replace(handoff, agent=as_tool_name(handoff.agent), target=as_tool_name(handoff.target))

@@ -37,3 +37,27 @@ def test_a_file_that_is_no_trace_is_named_and_the_others_are_reported(tmp_path):
     )
     assert done.stdout.startswith("Session s1")
     assert "no such file" in complaint(loopstop("analyze", tmp_path / "missing"))
+
+
+def test_the_terminal_says_who_took_each_step_and_how_many_steps_a_column_stands_for(tmp_path):
+    triage = Agent(name="triage").prompt("Go.")
+    billing = triage.colleague("billing")
+    for _ in range(30):
+        triage.step("pass_on", {"message": "Yours."}, None, tokens=90, target="billing")
+        billing.step("pass_on", {"message": "No."}, None, tokens=90, target="triage")
+    (tmp_path / "a").write_bytes(protobuf(triage.spans))
+    text = loopstop("analyze", tmp_path / "a").stdout
+    assert 'step 6  triage: hands over to billing  {"message":"Yours."}' in text
+    assert "Of that, after it was found: 5,400 tokens." in text
+    assert "Tokens and cost per 2 steps\n" in text
+
+
+def test_a_change_late_in_a_long_result_is_on_its_line(tmp_path):
+    agent = Agent().prompt("Go.")
+    for second in range(6):
+        agent.step("ping", {}, f"{'There is no route to that host. ' * 9}At 2026-01-01T09:00:0{second}Z.")
+    (tmp_path / "a").write_bytes(protobuf(agent.spans))
+    assert (
+        "lap 2, result: …e to that host. At 2026-01-01T09:00:«02Z».\n"
+        in loopstop("analyze", tmp_path / "a").stdout
+    )

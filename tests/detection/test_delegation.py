@@ -1,6 +1,6 @@
 import pytest
 
-from tests.traces import Agent, report
+from tests.traces import Agent, report, reports, stamped
 
 
 def pass_round(names, laps, message=lambda giver, lap: f"Over to you, says {giver}."):
@@ -97,3 +97,26 @@ def test_a_constant_exchange_beside_a_third_agent_with_news_is_healthy():
         clerk.hand_off("lead", "Ready.")
         lead.hand_off("courier", f"Take parcel {item}.")
     assert report(lead).verdict == "ok"
+
+
+@pytest.mark.parametrize("number", [list, stamped])
+def test_an_agent_that_is_named_like_its_service_is_not_taken_for_the_one_that_it_handed_to(number):
+    namesake = Agent(name="test").prompt("Get it done.")
+    billing = namesake.colleague("billing")
+    for _ in range(6):
+        namesake.hand_off("billing", "Yours.")
+        billing.hand_off("test", "No, yours.")
+    (made,) = reports(number(namesake.spans))
+    assert [finding.message for finding in made.findings] == [
+        "billing and test passed the same work back and forth 3 times with nothing new"
+    ]
+
+
+@pytest.mark.parametrize("number", [list, stamped])
+def test_an_agent_that_is_named_like_its_service_may_give_out_work_like_any_other(number):
+    lead = Agent(name="test").prompt("Ask around.")
+    lead.colleague("worker").prompt("Stand by.").reply("Ready.")
+    for _ in range(20):
+        lead.hand_off("worker", "Take a look.")
+    (made,) = reports(number(lead.spans))
+    assert made.verdict == "ok"

@@ -150,7 +150,7 @@ def test_a_budget_claims_no_waste():
     [
         (lambda agent: agent.loop(7), "search_web ran 6 more times with the same arguments", "is final"),
         (reworded, "with reworded arguments", "Other words"),
-        (cycling, "edit and test ran 15 more times going round", "lost track"),
+        (cycling, "edit and test ran 15 more times, going round", "lost track"),
         (hinted, "scan ran 8 more times because its own output said to", "injection"),
         (failing, "fetch ", "permanent|lost track"),
         (polling, "status ran 7 more times", "polling"),
@@ -247,3 +247,37 @@ def test_a_session_with_no_calls_has_a_post_mortem_too():
     agent = Agent()
     agent.span("GET /", {})
     assert (examined(agent).summary, examined(agent).timeline) == ("It has no steps.", [])
+
+
+def test_requests_with_no_agents_name_do_not_make_the_service_a_party_to_a_loop():
+    agent = Agent(name=None).prompt("Go.")
+    for _ in range(6):
+        agent.hand_off("billing", "Yours.").hand_off("triage", "No, yours.")
+    (loop,) = examined(agent).loops
+    assert (loop.agents, loop.title) == (["billing", "triage"], "Work goes round billing and triage")
+
+
+def test_an_agent_that_is_named_like_its_service_is_a_party_to_its_loop():
+    (loop,) = examined(passing_round(begun()), service="agent").loops
+    assert loop.agents == ["agent", "reviewer"]
+
+
+def test_rewording_that_runs_out_of_words_is_still_told_and_folded_as_rewording():
+    found = examined(reworded(reworded(reworded(begun()))))
+    assert "ran 29 more times with reworded arguments" in found.summary
+    assert found.timeline[-1].label == "steps 5 to 62: 2 steps, 29 times"
+
+
+def test_results_that_differ_in_noise_are_not_said_to_be_the_same():
+    agent = begun()
+    for second in range(6):
+        agent.step("ping", {}, f"2026-01-01T09:00:0{second}Z no route")
+    assert "the same arguments and result, but for ids, times or the like." in examined(agent).summary
+
+
+def test_new_words_in_a_row_are_one_change():
+    assert difference("say thank you now", "say much obliged now") == [
+        ("say ", False),
+        ("much obliged", True),
+        (" now", False),
+    ]

@@ -81,7 +81,7 @@ def _loop(episode: Episode, end: int, stopped_at: int | None, policy: Policy, re
     finding, found_at, wasted = episode.finding, episode.found_at, episode.wasted
     first = (wasted or episode.shown_by or [found_at])[0]
     about = wasted or [found_at]
-    agents = sorted({entry.view.agent for entry in about})
+    agents = _agents(about)
     with_tools = wasted or (about if finding.detector == "burst" else [])
     tools = sorted({entry.view.name for entry in with_tools if entry.step.kind is Kind.TOOL})
     waste = cost_of(entry.view for entry in wasted) if wasted else None
@@ -116,6 +116,18 @@ def _loop(episode: Episode, end: int, stopped_at: int | None, policy: Policy, re
         advice=advice.advice(episode, tools),
         exemption=advice.exemption(episode, tools, policy, report),
     )
+
+
+def _agents(entries: list[Entry]) -> list[str]:
+    """Some senders name the agent on hand-offs or tools alone. Its other steps are not one more agent's."""
+    named = {entry.step.service for entry in entries if not entry.is_nameless}
+    passes = {entry.view.name for entry in entries if entry.step.kind is Kind.HANDOFF}
+    passes |= {entry.given_by for entry in entries}
+    return sorted({
+        entry.view.agent
+        for entry in entries
+        if not entry.is_nameless or entry.step.service not in named or entry.view.agent in passes
+    })  # fmt: skip
 
 
 def _fingerprint(episode: Episode, agents: list[str], tools: list[str]) -> str:

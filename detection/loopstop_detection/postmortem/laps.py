@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from itertools import groupby
 from typing import Literal
 
 from loopstop_detection.postmortem.shapes import StepView
@@ -22,6 +23,12 @@ class Change:
     step: StepView
     part: Literal["given", "gave"]
     pieces: list[Piece]
+
+    @property
+    def name(self) -> str:
+        if self.step.kind == "model":
+            return "prompt" if self.part == "given" else "reply"
+        return "arguments" if self.part == "given" else "error" if self.step.failed else "result"
 
 
 @dataclass(slots=True)
@@ -72,7 +79,18 @@ def difference(before: str, after: str) -> list[Piece]:
         changed = [("".join(middle[start:end]), kind != "equal") for kind, _, _, start, end in edits]
     pieces = [("".join(new[:head]), False), *changed, ("".join(new[len(new) - tail :]), False)]
     # An empty piece that is marked shows where something was taken out.
-    return [(text if is_new else _shortened(text), is_new) for text, is_new in pieces if text or is_new]
+    kept = _joined([(text, is_new) for text, is_new in pieces if text or is_new])
+    return [(text if is_new else _shortened(text), is_new) for text, is_new in kept]
+
+
+def _joined(pieces: list[Piece]) -> Iterator[Piece]:
+    """New words with only a space or a hyphen between them are one change."""
+    bridged = [
+        (text, is_new or (0 < place < len(pieces) - 1 and len(text) == 1 and not text.isalnum()))
+        for place, (text, is_new) in enumerate(pieces)
+    ]
+    for is_new, run in groupby(bridged, key=lambda piece: piece[1]):
+        yield "".join(text for text, _ in run), is_new
 
 
 def _shared(one: list[str], other: list[str]) -> int:

@@ -12,6 +12,7 @@ from loopstop_detection.text import printable
 _LONGEST_HEALTHY_LAP = 8
 _SHORTEST_HEALTHY_FOLD = 12
 _FEWEST_HEALTHY_LAPS = 3
+_FEWEST_EXACT_LAPS = 3
 _MOST_ROWS = 120
 _SHOWN_BEFORE_A_LOOP = 2
 _MOST_ROWS_BEFORE_A_LOOP = 6
@@ -73,9 +74,13 @@ def _folded(steps: list[Entry]) -> Iterator[tuple[list[Entry], int | None]]:
 
 
 def _period(steps: list[Entry]) -> int | None:
-    """By the calls themselves if those come round, and else by their tools."""
-    exact = [(_shape(entry), entry.signature) for entry in steps]
-    return _shortest_period(exact) or _shortest_period(list(map(_shape, steps)))
+    """By the calls themselves if those come round often, and else by their tools."""
+    exact = _shortest_period([(_shape(entry), entry.signature) for entry in steps])
+    if exact and len(steps) >= _FEWEST_EXACT_LAPS * exact:
+        return exact
+    shapes = list(map(_shape, steps))
+    # The last reply may be the one that gives up.
+    return _shortest_period(shapes) or (_shortest_period(shapes[:-1]) if len(shapes) > 1 else None)
 
 
 def _shortest_period(items: Sequence[Hashable]) -> int | None:

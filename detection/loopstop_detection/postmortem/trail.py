@@ -32,6 +32,11 @@ class Entry:
     def number(self) -> int:
         return self.view.number
 
+    @property
+    def is_nameless(self) -> bool:
+        """Whether it goes by its service's name."""
+        return self.step.agent in ("", self.step.service)
+
 
 class Trail:
     """A `Witness` of the engine."""

@@ -51,7 +51,7 @@ def what_happened(episode: Episode, onset: int, agents: list[str], tools: list[s
     elif detector == "retry" and calls:
         shape = f"{names(tools)} failed {count(sum(step.failed for step in calls), 'time')} in a row"
     elif calls and detector in ("repeat", "recent_call", "cycle", "rewording", "hint"):
-        shape = f"{ran} {_how(episode)}"
+        shape = f"{ran}{_how(episode)}"
     else:
         shape = episode.finding.message
     return f"From step {onset:,}, {shape}."
@@ -100,12 +100,15 @@ def names(every: list[str]) -> str:
 def _how(episode: Episode) -> str:
     calls = [entry.view for entry in episode.wasted if entry.step.kind is Kind.TOOL]
     if episode.finding.detector == "hint":
-        return "because its own output said to"
-    if 2 * sum(call.novelty == "reworded" for call in calls) >= len(calls):
-        return "with reworded arguments and nothing new in the result"
+        return " because its own output said to"
+    # An agent that runs out of words goes round those that it has used.
+    reworded = sum(call.novelty == "reworded" for call in calls)
+    if episode.finding.detector == "rewording" or 2 * reworded >= len(calls):
+        return " with reworded arguments and nothing new in the result"
     if len({entry.signature for entry in episode.wasted if entry.step.kind is Kind.TOOL}) > 1:
-        return "going round earlier calls with nothing new"
-    return f"with the same arguments and {'error' if calls[-1].failed else 'result'}"
+        return ", going round earlier calls with nothing new"
+    noise = ", but for ids, times or the like" * (len({(call.given, call.gave) for call in calls}) > 1)
+    return f" with the same arguments and {'error' if calls[-1].failed else 'result'}{noise}"
 
 
 def _more(times: int) -> str:
