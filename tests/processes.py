@@ -10,6 +10,7 @@ import sys
 import textwrap
 import threading
 import time
+import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,6 +20,8 @@ import uvicorn
 from tests import traces
 
 ROOT = Path(__file__).parent.parent
+_BUILD = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+PACKAGES = _BUILD["targets"]["wheel"]["packages"]
 LOOPSTOP = [sys.executable, "-m", "loopstop_cli"]
 # A framework's environment has the plain install, and borrows the server from another.
 SERVER = [os.environ.get("SERVER_PYTHON") or sys.executable, "-m", "loopstop_cli"]

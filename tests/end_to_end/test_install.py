@@ -2,10 +2,11 @@
 
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
-from tests.processes import ROOT, complaint
+from tests.processes import PACKAGES, ROOT, complaint
 from tests.traces import Agent, protobuf
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
@@ -29,6 +30,14 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+def test_the_wheel_has_each_file_of_each_package(wheel):
+    tracked = subprocess.run(["git", "ls-files", *PACKAGES], cwd=ROOT, capture_output=True, text=True).stdout
+    wanted = {line.partition("/")[2] for line in tracked.splitlines()}
+    assert {"loopstop_dashboards/templates/fleet.html", "loopstop_dashboards/static/live.js"} <= wanted
+    with zipfile.ZipFile(wheel) as archive:
+        assert wanted - set(archive.namelist()) == set()
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_with_the_server_runs_the_demo(wheel, tmp_path, source):
     requirement = (
@@ -45,4 +54,6 @@ def test_the_plain_install_is_light_analyzes_files_and_names_the_extra_that_it_l
     assert not packages & {"chdb", "clickhouse_connect", "fastapi", "grpc", "pandas"}
     (tmp_path / "trace").write_bytes(protobuf(Agent().loop(5).spans))
     assert loopstop("analyze", "trace").stdout.startswith("Session s1 (test): kill")
+    page = loopstop("analyze", "trace", "--format", "html").stdout
+    assert ("search_web ran 4 more times" in page, ".timeline" in page) == (True, True)
     assert "needs the [server] extra" in complaint(loopstop("serve"))
