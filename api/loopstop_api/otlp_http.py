@@ -6,17 +6,16 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from google.protobuf import json_format
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.rpc import code_pb2, status_pb2
-from starlette.requests import ClientDisconnect
 
 from loopstop_api.otlp_answers import DECLINED, DeclinedSignal, traces_answer
+from loopstop_api.uploads import Uploads
 from loopstop_detection.text import printable
 from loopstop_processor.errors import BadTrace, TooLarge, Unavailable
 from loopstop_processor.otlp.batch import from_protobuf
-from loopstop_processor.otlp.compression import inflate
 from loopstop_processor.otlp.json_encoding import from_json
-from loopstop_processor.pipeline import MAX_BODY_BYTES, Pipeline
+from loopstop_processor.pipeline import Pipeline
 
 _JSON = "application/json"
 PROTOBUF = "application/x-protobuf"
@@ -31,28 +30,19 @@ def routes(pipeline: Pipeline) -> APIRouter:
         # The future gets no name: with a refusal's traceback it would make a cycle that holds the body.
         return traces_answer(await asyncio.wrap_future(pipeline.submit(body, decode, compressed, token)))
 
-    router = APIRouter(tags=["OTLP"])
-    router.post("/v1/traces", name="export_traces")(_endpoint(traces))
+    router, uploads = APIRouter(tags=["OTLP"]), Uploads()
+    router.post("/v1/traces", name="export_traces")(_endpoint(traces, uploads))
     for signal in DECLINED:
-        decline = _endpoint(partial(_decline, signal))
+        decline = _endpoint(partial(_decline, signal), uploads)
         router.post(f"/v1/{signal.name}", name=f"decline_{signal.name}")(decline)
     return router
 
 
 async def _decline(signal: DeclinedSignal, body: bytes, is_json: bool, compressed: bool, _: str) -> Message:
-    def read() -> Message:
-        content = inflate(body, MAX_BODY_BYTES) if compressed else body
-        if is_json:
-            return json_format.Parse(content, signal.request(), ignore_unknown_fields=True)
-        return signal.request.FromString(content)
-
-    try:
-        return signal.answer(await asyncio.to_thread(read))
-    except (json_format.Error, DecodeError, UnicodeDecodeError):
-        raise BadTrace(f"it is not an OTLP {signal.name} request") from None
+    return await signal.decline(body, is_json, compressed)
 
 
-def _endpoint(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(handle: Handler, uploads: Uploads) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
@@ -63,7 +53,7 @@ def _endpoint(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
             cause = f"Content-Encoding must be gzip or deflate, not '{printable(encoding, 60)}'"
             return _refusal(media_type, 415, cause)
         try:
-            body, token = await whole_body(request), request.state.holder.agent_name
+            body, token = await uploads.whole_body(request), request.state.holder.agent_name
             answer = await handle(body, media_type == _JSON, encoding != "identity", token)
         except BadTrace as error:
             status = 413 if isinstance(error, TooLarge) else 400
@@ -74,18 +64,6 @@ def _endpoint(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
         return _encode(media_type, answer)
 
     return endpoint
-
-
-async def whole_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_BODY_BYTES:
-                raise TooLarge(f"it is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
-    except ClientDisconnect:
-        raise BadTrace("the sender hung up before its end") from None
-    return bytes(body)
 
 
 def _refusal(media_type: str, status: int, message: str) -> Response:

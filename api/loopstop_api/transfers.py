@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from loopstop_api.otlp_http import PROTOBUF, whole_body
+from loopstop_api.otlp_http import PROTOBUF
 from loopstop_api.problems import UNKNOWN
+from loopstop_api.uploads import Uploads
 from loopstop_detection.findings import Finding
 from loopstop_detection.text import printable
 from loopstop_processor.errors import BadTrace, TooLarge, Unavailable
@@ -66,7 +67,7 @@ def routes(reader: Reader, importer: Importer, orders: OrderBook, pipeline: Pipe
             raise Unavailable("the server is busy with other imports")
         async with room:
             try:
-                body = await whole_body(request)
+                body = await Uploads().whole_body(request)
                 return await asyncio.to_thread(
                     lambda: importer.take(from_protobuf(body), pipeline.policy, session, judge)
                 )

@@ -16,6 +16,7 @@ from loopstop_detection.findings import Finding
 from loopstop_detection.policy import Policy, PolicyError, parse_policy
 from loopstop_processor.errors import BadTrace
 from loopstop_processor.otlp.batch import from_protobuf
+from loopstop_processor.otlp.limits import Limits
 
 _WAITS = (0.2, 0.5, 1, 2, 4, 8, 15, 30)
 _ANSWER_SECONDS = 300
@@ -68,7 +69,8 @@ class Store:
     def recording(self, session: str, has_findings: bool = True) -> Recording:
         """For a session that is listed with no findings, orders are fetched only if it was stopped."""
         try:
-            steps = [read_step(received.span) for received in from_protobuf(self.spans(session)).spans]
+            body = self.spans(session)
+            steps = [read_step(one.span) for one in from_protobuf(body, Limits.of_recording(len(body))).spans]
         except BadTrace:
             raise self._stranger() from None
         if not has_findings and not any(step.stop for step in steps):

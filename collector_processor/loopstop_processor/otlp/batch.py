@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from loopstop_detection.span import Span
-from loopstop_processor.errors import BadTrace
+from loopstop_processor.otlp import protobuf_encoding
+from loopstop_processor.otlp.limits import OF_A_REQUEST, Limits
 from loopstop_processor.right_of_way import right_of_way
 
 # The last moment that ClickHouse's DateTime64(9) can hold, in 2262.
@@ -49,15 +49,9 @@ class Batch:
                         self.spans.append(Received(span, original, envelope))
 
 
-def from_protobuf(body: bytes) -> Batch:
-    try:
-        request = ExportTraceServiceRequest.FromString(body)
-    except DecodeError:
-        raise BadTrace("it is not an OTLP trace request in protobuf, or it is cut short") from None
-    # Protobuf skips fields that it does not know, so much that is no trace parses as an empty one.
-    if body and not request.resource_spans:
-        raise BadTrace("it is not an OTLP trace request in protobuf: it holds no resource_spans")
+def from_protobuf(body: bytes, limits: Limits = OF_A_REQUEST) -> Batch:
     batch = Batch()
+    request = protobuf_encoding.parse(body, limits, batch.reject)
     batch.add(request)
     return batch
 

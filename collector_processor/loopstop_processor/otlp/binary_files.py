@@ -8,10 +8,11 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
 from opentelemetry.proto.metrics.v1.metrics_pb2 import MetricsData
 
-from loopstop_processor.errors import BadTrace
+from loopstop_processor.errors import BadTrace, TooLarge
 from loopstop_processor.otlp import text_files
 from loopstop_processor.otlp.batch import Batch, from_protobuf
 from loopstop_processor.otlp.compression import ZSTD_MARK, inflate_some
+from loopstop_processor.otlp.limits import Limits
 
 _RESOURCE_SPANS_TAG = b"\n"
 # That tag, a length, and the tag of a resource or a scope.
@@ -72,7 +73,9 @@ def _record_end(content: bytes, start: int) -> int:
 def _located(message: bytes, start: int) -> Batch:
     """Nothing marks a message as logs or metrics, and they may well parse as spans with no times."""
     try:
-        batch = from_protobuf(message)
+        batch = from_protobuf(message, Limits.of_recording(len(message)))
+    except TooLarge:
+        raise
     except BadTrace:
         if _is_another_signal(message):
             return Batch()

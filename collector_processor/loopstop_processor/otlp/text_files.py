@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from loopstop_processor.errors import BadTrace, NoTrace
 from loopstop_processor.otlp import json_encoding
 from loopstop_processor.otlp.batch import Batch
+from loopstop_processor.otlp.limits import Limits
 
 # Files that were joined have a byte order mark in the middle, and DOS's `copy` ends one with Ctrl-Z.
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")
@@ -24,8 +25,11 @@ def requests(content: bytes, warn: Callable[[str], None]) -> Iterator[tuple[Batc
     if (first := _CONTENT.search(opening)) and first.group() not in "{[":
         raise NoTrace("it is not an OTLP trace: neither protobuf nor JSON")
     is_otlp = bool(_NAMES_SPANS.search(opening))
+    limits = Limits.of_recording(len(content))
     try:
-        for piece in _requests(_decoded(content, encoding), warn):
+        text = _decoded(content, encoding)
+        limits.check_json(content if encoding.startswith("utf-8") else text.encode())
+        for piece in _requests(text, limits, warn):
             is_otlp |= bool(piece[0].spans)
             yield piece
     except BadTrace as error:
@@ -42,7 +46,7 @@ def _decoded(content: bytes, encoding: str) -> str:
         raise BadTrace(f"line {line} is not {error.encoding} text; save the file as UTF-8") from None
 
 
-def _requests(text: str, warn: Callable[[str], None]) -> Iterator[tuple[Batch, float]]:
+def _requests(text: str, limits: Limits, warn: Callable[[str], None]) -> Iterator[tuple[Batch, float]]:
     end, in_array, any_read = 0, False, False
     while found := (_IN_ARRAY if in_array else _CONTENT).search(text, end):
         start, batch = found.start(), Batch()
@@ -52,7 +56,7 @@ def _requests(text: str, warn: Callable[[str], None]) -> Iterator[tuple[Batch, f
         try:
             document, end = json_encoding.read_value(text, start)
             if not (isinstance(document, dict) and _is_another_signal(document)):
-                json_encoding.add_request(batch, document)
+                json_encoding.add_request(batch, document, end - start, limits)
         except json.JSONDecodeError as error:
             if not any_read or not _is_cut(error):
                 raise BadTrace(f"it is not valid JSON: {error}") from None
