@@ -33,7 +33,7 @@ from loopstop_api.tokens import Tokens
 from loopstop_api.tuning import collect_garbage_rarely, new_event_loop, raise_open_files_limit
 from loopstop_api.webhooks import Webhooks, WebhookSettings
 from loopstop_processor import data_folder
-from loopstop_processor.control_file import ControlFile
+from loopstop_processor.control_file import ControlFile, check_schema
 from loopstop_processor.errors import CannotStart
 from loopstop_processor.history import History
 from loopstop_processor.imports import Importer
@@ -95,20 +95,23 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         # gRPC reports a taken port with lines of its own and no cause, so the port is tried here first.
         _bind(settings.host, settings.grpc_port, "--grpc-port").close()
         stack.enter_context(data_folder.held(settings.data))
+        # If either store is from a newer Loopstop, neither is written to.
+        check_schema(settings.data / data_folder.CONTROL_FILE)
+        database = Database(settings.data / data_folder.ENGINE, settings.clickhouse)
+        clients = stack.enter_context(closing(Clients(database)))
+        stack.enter_context(data_folder.scratch(settings.data))
 
         address = _bracketed(listener.getsockname()[0])
         url = f"http://{address}:{listener.getsockname()[1]}"
         webhooks = stack.enter_context(closing(Webhooks(settings.webhooks)))
         notices = bulletin.Bulletin(settings.webhooks.public_url or url, webhooks.send)
-        control_file = stack.enter_context(closing(ControlFile(settings.data / "orders.sqlite3")))
+        control_file = stack.enter_context(closing(ControlFile(settings.data / data_folder.CONTROL_FILE)))
         orders = OrderBook(control_file)
         orders.listen(notices.changed)
         policy_book = PolicyBook(control_file)
         policy_book.listen(lambda change: notices.post(policies.notice(change, notices.url)))
         policy_file = stack.enter_context(closing(PolicyFile(settings.policy, policy_book)))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, policy_file.reload)
-        database = Database(settings.data / "clickhouse", settings.clickhouse)
-        clients = stack.enter_context(closing(Clients(database)))
         reader, writer = Reader(clients), stack.enter_context(closing(Writer(clients)))
         pipeline = stack.enter_context(closing(Pipeline(policy_book.policy, orders, writer, notices.found)))
         history = stack.enter_context(

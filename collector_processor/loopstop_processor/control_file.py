@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from loopstop_processor.errors import CannotStart, Unavailable
@@ -42,15 +42,31 @@ _MIGRATIONS = (
 )
 
 
+def check_schema(path: Path) -> None:
+    """Raises CannotStart if a newer Loopstop wrote the file. This changes neither the file nor its log."""
+    if not path.exists():
+        return
+    # Any other connection would make a log if there is none, or fold one that a crash left into the file.
+    mode = "mode=ro" if path.with_name(f"{path.name}-wal").exists() else "immutable=1"
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True)) as db:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+    except sqlite3.Error as error:
+        raise CannotStart(f"cannot open the orders in {path}: {error}") from None
+    if version > len(_MIGRATIONS):
+        raise CannotStart(f"{path} was written by a newer Loopstop (schema {version}); upgrade to open it")
+
+
 class ControlFile:
     """Safe to share between threads."""
 
     def __init__(self, path: Path) -> None:
+        check_schema(path)
         self._lock = threading.Lock()
         try:
             self._db = sqlite3.connect(path, check_same_thread=False)
             self._db.row_factory = sqlite3.Row
-            self._migrate(path)
+            self._migrate()
         except sqlite3.Error as error:
             raise CannotStart(f"cannot open the orders in {path}: {error}") from None
 
@@ -67,12 +83,8 @@ class ControlFile:
         with self._lock:
             self._db.close()
 
-    def _migrate(self, path: Path) -> None:
+    def _migrate(self) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version > len(_MIGRATIONS):
-            raise CannotStart(
-                f"{path} was written by a newer Loopstop (schema {version}); upgrade to open it"
-            )
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
         for number, script in enumerate(_MIGRATIONS[version:], start=version + 1):

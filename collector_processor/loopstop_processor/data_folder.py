@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +11,9 @@ from pathlib import Path
 import platformdirs
 
 from loopstop_processor.errors import CannotStart
+
+CONTROL_FILE = "orders.sqlite3"
+ENGINE = "clickhouse"
 
 
 def default_folder() -> Path:
@@ -38,3 +43,23 @@ def held(folder: Path) -> Iterator[None]:
         lock.write(str(os.getpid()))
         lock.flush()
         yield
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[None]:
+    """Keep this process's temporary files in a folder that is held, and remove those that a crash left.
+
+    Each insert into the embedded engine passes through one, with its spans in the clear.
+    """
+    own, before = folder / "scratch", tempfile.tempdir
+    shutil.rmtree(own, ignore_errors=True)
+    try:
+        own.mkdir(exist_ok=True)
+    except OSError as error:
+        raise CannotStart(f"cannot keep data in {folder}: {error.strerror}") from None
+    tempfile.tempdir = str(own)
+    try:
+        yield
+    finally:
+        tempfile.tempdir = before
+        shutil.rmtree(own, ignore_errors=True)

@@ -2,11 +2,14 @@
 
 import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from clickhouse_connect.driver.client import Client
+from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from loopstop_processor.errors import CannotStart, Unavailable
-from loopstop_processor.store.database import Database
+from loopstop_processor.store.database import Database, brief
 
 logger = logging.getLogger("loopstop.store")
 
@@ -45,6 +48,16 @@ class Clients:
 
     def for_writing(self) -> Client:
         return self._both()[1]
+
+    @contextmanager
+    def for_long_work(self) -> Iterator[Client]:
+        """A client that nobody else waits for. Raises Unavailable, for its failures too."""
+        self._both()
+        try:
+            with self._database.connect() as client:
+                yield client
+        except ClickHouseError as error:
+            raise Unavailable(f"the store has failed: {brief(error)}") from error
 
     def close(self) -> None:
         self._closed.set()

@@ -1,8 +1,9 @@
-"""Connecting to ClickHouse and bringing its schema up to date."""
+"""Connecting to ClickHouse, embedded or on a server."""
 
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -13,6 +14,7 @@ from clickhouse_connect.driver.exceptions import ClickHouseError, DatabaseError,
 
 from loopstop_detection.text import printable
 from loopstop_processor.errors import CannotStart, Unavailable
+from loopstop_processor.store import embedded, schema
 
 _DEFAULT_NAME = "loopstop"
 _SCHEMES = ("http", "https", "clickhouse", "clickhousedb", "chdb")
@@ -32,15 +34,26 @@ class Database:
         return self.dsn is None or self.dsn.startswith("chdb:")
 
     def open(self) -> tuple[Client, Client]:
-        """Create the database if it is new, apply the migrations that it lacks, and return two clients.
+        """Apply the migrations that the database lacks, and return a client to read with and one to write.
 
         Raises Unavailable if waiting may help, and else CannotStart.
         """
+        with self._explained(), ExitStack() as on_failure:
+            writing = on_failure.enter_context(self.create())
+            schema.migrate(writing)
+            reading = self.connect()
+            on_failure.pop_all()
+        return reading, writing
+
+    def create(self) -> Client:
+        """Create the database if it is new, with no tables. Raises as `open` does."""
         if self.dsn is None and "?" in str(self.folder.resolve()):
             # The engine would take the rest for options, and put the data somewhere else.
             raise CannotStart(f"the embedded ClickHouse cannot use a path with a '?' in it: {self.folder}")
-        try:
-            if self.dsn is not None and urlsplit(self.dsn).scheme not in _SCHEMES:
+        with self._explained():
+            if self.dsn is None:
+                schema.claim(self.folder)
+            elif urlsplit(self.dsn).scheme not in _SCHEMES:
                 raise ValueError("a DSN looks like http://user:password@host:8123/database")
             with self._connect("system") as client:
                 name = quote_identifier(self._name)
@@ -48,12 +61,11 @@ class Database:
                 if not client.command(f"EXISTS DATABASE {name}"):
                     client.command(f"CREATE DATABASE IF NOT EXISTS {name}")
                 # Opened before the first is closed, or the embedded engine would stop and start again.
-                prepared = self._connect(self._name)
-            _migrate(prepared)
-            return prepared, self._connect(self._name)
-        except (ClickHouseError, ValueError) as error:
-            failure = Unavailable if not self.is_embedded and _may_pass(error) else CannotStart
-            raise failure(f"cannot use {self}: {brief(error)}") from None
+                return self._connect(self._name)
+
+    def connect(self) -> Client:
+        """One more client of a database that is open. In this process, its queries have bounded memory."""
+        return self._connect(self._name, embedded.QUERY_SETTINGS)
 
     def __str__(self) -> str:
         if self.dsn is None:
@@ -67,11 +79,24 @@ class Database:
         parts = urlsplit(self.dsn or "")
         return (parts.scheme != "chdb" and unquote(parts.path.strip("/"))) or _DEFAULT_NAME
 
-    def _connect(self, name: str) -> Client:
-        if self.dsn is None:
-            return clickhouse_connect.get_client(interface="chdb", path=str(self.folder), database=name)
-        if self.dsn.startswith("chdb:"):
-            return clickhouse_connect.get_client(dsn=self.dsn, database=name)
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (ClickHouseError, ValueError, OSError) as error:
+            failure = Unavailable if not self.is_embedded and _may_pass(error) else CannotStart
+            raise failure(f"cannot use {self}: {brief(error)}") from None
+
+    def _connect(self, name: str, if_embedded: dict[str, int] | None = None) -> Client:
+        if self.dsn is None or self.is_embedded:
+            return clickhouse_connect.get_client(
+                interface="chdb",
+                dsn=self.dsn,
+                path=None if self.dsn else str(self.folder),
+                database=name,
+                chdb_options=embedded.OPTIONS,
+                settings=dict(if_embedded or {}),
+            )
         return clickhouse_connect.get_client(
             dsn=self.dsn,
             database=name,
@@ -89,20 +114,3 @@ def _may_pass(error: Exception) -> bool:
     if not isinstance(error, DatabaseError) or isinstance(error, ProgrammingError):
         return False
     return error.code not in _REFUSALS and not re.search(r"received HTTP status 4(?!08|29)", str(error))
-
-
-def _migrate(client: Client) -> None:
-    files = sorted(resources.files(__package__).joinpath("migrations").iterdir(), key=lambda file: file.name)
-    client.command(
-        "CREATE TABLE IF NOT EXISTS migrations (number UInt32, applied_at DateTime DEFAULT now()) "
-        "ENGINE = MergeTree ORDER BY number"
-    )
-    applied = client.query("SELECT max(number) FROM migrations").result_rows[0][0]
-    if applied > len(files):
-        raise ValueError(f"a newer Loopstop wrote it (schema {applied}); upgrade to open it")
-    # ClickHouse has no transactions, so every statement must be safe to run again after a crash.
-    for number, file in enumerate(files[applied:], start=applied + 1):
-        script = re.sub(r"(?m)^--.*\n", "", file.read_text(encoding="utf-8"))
-        for statement in filter(str.strip, script.split(";\n")):
-            client.command(statement)
-        client.insert("migrations", [[number]], column_names=["number"])
