@@ -16,7 +16,6 @@ to date.
 import argparse
 import multiprocessing
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,12 +23,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import orjson
 from engine import spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from serving import prepare, server
 from workload import as_protobuf
 
 from loopstop_processor.store.database import Database
@@ -43,21 +42,27 @@ _EACH_SESSION = """
         cityHash64(n) % 200 AS fault, concat('service-', toString(fault % 20)) AS service
 """
 _SESSIONS = "FROM numbers({sessions:UInt64})"
+# A server that starts looks at the latest sessions again, and these have no protobuf to replay.
+_LOOPED = f"{_SESSIONS} WHERE n % 20 = 0 AND at < now64(3) - INTERVAL 2 HOUR"
+_SPAN_COLUMNS = """
+    session_id, trace_id, span_id, name, kind, service, agent, user, model, tool, input_tokens, output_tokens,
+    started_at, ended_at, received_at
+"""
 _FILL = (
-    f"""INSERT INTO spans {_EACH_SESSION}
-    SELECT id, trace, leftPad(hex(place), 16, '0'), '', 'step', if(place % 2, 'tool', 'model'), service,
+    f"""INSERT INTO spans ({_SPAN_COLUMNS}) {_EACH_SESSION}
+    SELECT id, trace, leftPad(hex(place), 16, '0'), 'step', if(place % 2, 'tool', 'model'), service,
         concat('agent-', toString(n % 50)), concat('user-', toString(n % 50000)), 'gpt-4o-mini',
-        if(place % 2, concat('tool_', toString((n + place % 8) % 300)), ''), false, 2000, 50,
-        at - toIntervalSecond(21 - place), at - toIntervalSecond(20 - place), at, '', '', ''
+        if(place % 2, concat('tool_', toString((n + place % 8) % 300)), ''), 2000, 50,
+        at - toIntervalSecond(21 - place), at - toIntervalSecond(20 - place), at
     {_SESSIONS} ARRAY JOIN range(20) AS place SETTINGS max_block_size = 2000""",
     f"INSERT INTO aliases {_EACH_SESSION} SELECT trace, id, at {_SESSIONS}",
     f"""INSERT INTO findings {_EACH_SESSION}
-    SELECT id, trace, 'repeat', 'kill', {{finding:String}}, at {_SESSIONS} WHERE n % 20 = 0""",
+    SELECT id, trace, 'repeat', 'kill', {{finding:String}}, at {_LOOPED}""",
     f"""INSERT INTO examinations {_EACH_SESSION}
     SELECT id, at, 20, 1, [(
         leftPad(toString(fault), 16, '0'), 'agent repeats search', repeat('From step 3, search ran. ', 6),
         'repeat', 'kill', service, toString(toWeek(at)), at, true, 10, n % 9000, n % 9000 / 1e5
-    )], at {_SESSIONS} WHERE n % 20 = 0""",
+    )], at {_LOOPED}""",
 )
 _FINDING = {
     "id": "f",
@@ -102,16 +107,9 @@ def fill(data: Path, total: int) -> None:
 
 
 @contextmanager
-def server(data: Path) -> Iterator[HTTPConnection]:
-    command = [sys.executable, "-m", "loopstop_cli", "serve", "--port", "0", "--grpc-port", "0", "--data"]
-    with subprocess.Popen([*command, data], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout
-            url = urlsplit("//127.0.0.1:" + process.stdout.readline().partition("127.0.0.1:")[2].split()[0])
-            with closing(HTTPConnection(url.netloc, timeout=_PATIENCE_SECONDS)) as connection:
-                yield connection
-        finally:
-            process.terminate()
+def connected(data: Path) -> Iterator[HTTPConnection]:
+    with server(data=str(data)) as port, closing(HTTPConnection("127.0.0.1", port, _PATIENCE_SECONDS)) as one:
+        yield one
 
 
 def ask(connection: HTTPConnection, path: str, body: bytes | None = None) -> bytes:
@@ -139,7 +137,7 @@ def measure(
         size = len(ask(connection, path))
         times.append((time.perf_counter() - began) * 1000)
     figures = (times[0], statistics.median(times), max(times), size / 1024)
-    print(f"{path + note:<60}" + "".join(f"{figure:>9,.0f}" for figure in figures), flush=True)
+    print(f"{path + note:<56}" + "".join(f"{figure:>9,.0f}" for figure in figures), flush=True)
 
 
 def long_session(steps: int) -> list[Span]:
@@ -166,6 +164,7 @@ def main() -> None:
     parser.add_argument("--spans", type=int, default=10_000_000)
     parser.add_argument("--steps", type=int, default=10_000)
     options = parser.parse_args()
+    prepare()
     made = long_session(options.steps)
     sent, later = made[: options.steps], made[options.steps :]
     with tempfile.TemporaryDirectory() as folder:
@@ -175,18 +174,19 @@ def main() -> None:
         filler.join()
         if filler.exitcode:
             sys.exit("The store could not be filled.")
-        with server(data) as connection:
+        with connected(data) as connection:
             for start in range(0, len(sent), _SPANS_AN_EXPORT):
                 export(connection, sent[start : start + _SPANS_AN_EXPORT])
             wait_until_examined(connection, options.steps)
-        with server(data) as connection:
+        with connected(data) as connection:
 
             def grow() -> None:
                 export(connection, [later.pop(0), later.pop(0)])
 
-            print(f"{'ms':<60}{'first':>9}{'median':>9}{'worst':>9}{'KiB':>9}")
+            print(f"{'ms':<56}{'first':>9}{'median':>9}{'worst':>9}{'KiB':>9}")
             for path in (*_LONG, *_LISTS):
                 measure(connection, path)
+            measure(connection, f"/session/fold?id=long&step={options.steps}")
             cursor = orjson.loads(ask(connection, "/api/v1/sessions?limit=5000"))[-1]["cursor"]
             measure(connection, f"/api/v1/sessions?before={cursor}")
             for path in _LONG:

@@ -27,9 +27,10 @@ def prepare() -> None:
 
 
 @contextmanager
-def server(*options: str) -> Iterator[int]:
-    """The port of a fresh `loopstop serve`."""
-    with tempfile.TemporaryDirectory() as data, tempfile.TemporaryFile("w+") as log:
+def server(*options: str, data: str = "") -> Iterator[int]:
+    """The port of a fresh `loopstop serve`, on a temporary folder unless it is given one."""
+    with tempfile.TemporaryDirectory() as temporary, tempfile.TemporaryFile("w+") as log:
+        data = data or temporary
         command = ["-m", "loopstop_cli", "serve", "--port", "0", "--grpc-port", "0", "--data", data, *options]
         with subprocess.Popen(
             [sys.executable, *command], stdout=subprocess.PIPE, stderr=log, text=True

@@ -1,5 +1,6 @@
 """The commands that list what is stored: `sessions` and `loops`."""
 
+from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
@@ -12,13 +13,23 @@ _Since = Annotated[str | None, typer.Option(metavar="TIME", help="Only within th
 _VERSIONS_SHOWN = 3
 
 
+class Verdict(StrEnum):
+    OK = "ok"
+    WARN = "warn"
+    PAUSE = "pause"
+    KILL = "kill"
+
+
 def sessions(
     search: Annotated[
         str, typer.Argument(help="Part of a session's id, user, service, agent or tool.", show_default=False)
     ] = "",
     service: _Service = "",
     user: Annotated[str, typer.Option(help="Only of this user.", show_default=False)] = "",
-    verdict: Annotated[str, typer.Option(metavar="ok|warn|pause|kill", show_default=False)] = "",
+    verdict: Annotated[
+        Verdict | None,
+        typer.Option(help="The strongest action found while it ran.", show_default=False),
+    ] = None,
     detector: Annotated[str, typer.Option(help="Only with a finding of this one.", show_default=False)] = "",
     fingerprint: Annotated[
         str, typer.Option(help="Only with this loop, as `loops` lists it.", show_default=False)

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 from loopstop_processor.errors import Unavailable
@@ -114,3 +116,15 @@ def test_the_migration_fills_the_tables_from_what_was_stored_before(archive, ses
     assert [one.steps for one in listed] == [4, 4, 16]
     assert archive.sessions(service=session_id) == listed
     assert eventually(lambda: archive.loops(session_id)) == loops
+
+
+def test_a_call_that_two_instrumentors_report_counts_once_and_equal_calls_count_each(archive, session_id):
+    spans = looping(session_id, 3).spans
+    twins = copy.deepcopy(spans[::2])
+    for twin in twins:
+        twin.name, twin.parent_span_id, twin.span_id = "ChatCompletion", twin.span_id, twin.span_id[::-1]
+        twin.end_time_unix_nano -= 1000
+    archive.store(session_id, spans + twins)
+    (row,) = archive.sessions(q=session_id)
+    total = archive.history.outline(session_id).total
+    assert (row.steps, row.tokens) == (total.steps, total.tokens) == (6, 330)

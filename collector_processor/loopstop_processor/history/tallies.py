@@ -13,15 +13,24 @@ MOST_TOKENS = 2**64 - 1
 
 _EACH_SPAN = """
     SELECT session_id, cityHash64(trace_id, span_id) AS span, started_at, received_at, service, user, agent,
-        tool, kind IN ('model', 'tool', 'handoff') AS is_step,
+        tool, name, input_tokens, kind IN ('model', 'tool', 'handoff') AS is_step,
         if(kind = 'model', coalesce(input_tokens + output_tokens, input_tokens, output_tokens), NULL) AS used
     FROM spans WHERE session_id IN {names:Array(String)}
 """
 _BY_NAME = f"""
     SELECT session_id, toUnixTimestamp64Milli(min(started_at)), toUnixTimestamp64Milli(max(received_at)),
         groupUniqArray(1000)(service), groupUniqArray(1000)(user), groupUniqArray(1000)(agent),
-        groupUniqArray(1000)(tool), count(), sum(is_step), sum(used)
+        groupUniqArray(1000)(tool), count(), sum(is_step), sum(used), uniqIf(name, used > 0) > 1
     FROM ({_EACH_SPAN} ORDER BY received_at DESC LIMIT 1 BY session_id, span) GROUP BY session_id
+"""
+# Two instrumentors report one call's usage under two names. Telling that for sure would take a replay.
+_TWINS = f"""
+    SELECT session_id, sum(surplus), sum(surplus * used) FROM (
+        SELECT session_id, used, sum(calls) - max(calls) AS surplus FROM (
+            SELECT session_id, service, input_tokens, used, uniqExact(span) AS calls FROM ({_EACH_SPAN})
+            WHERE used > 0 GROUP BY session_id, service, input_tokens, used, name
+        ) GROUP BY session_id, service, input_tokens, used
+    ) WHERE surplus > 0 GROUP BY session_id
 """
 
 
@@ -52,16 +61,17 @@ class Tally:
 
     def count(self, spans: int, steps: int, tokens: int | None) -> None:
         self.spans += spans
-        self.steps += steps
+        self.steps = max(0, self.steps + steps)
         if tokens is not None:
-            self.tokens = min((self.tokens or 0) + tokens, MOST_TOKENS)
+            self.tokens = min(max(0, (self.tokens or 0) + tokens), MOST_TOKENS)
 
 
 def tallies(reader: Reader, names: Iterable[str]) -> list[Tally]:
     """One for each session that these ids or aliases stand for, if it has spans."""
     sessions = reader.with_aliases(reader.resolve(list(names)).values())
     made: dict[str, Tally] = {}
-    for name, started, received, *words, spans, steps, tokens in reader.among(_BY_NAME, sessions):
+    rows = reader.among(_BY_NAME, sessions)
+    for name, started, received, *words, spans, steps, tokens, _ in rows:
         right_of_way.give_way()
         tally = made.setdefault(sessions[name], Tally(sessions[name], started, received))
         tally.names.append(name)
@@ -71,6 +81,8 @@ def tallies(reader: Reader, names: Iterable[str]) -> list[Tally]:
             known.update(filter(None, more))
         tally.count(spans, steps, tokens)
     _count_across_names(reader, [tally for tally in made.values() if len(tally.names) > 1])
+    for name, calls, tokens in reader.among(_TWINS, (name for name, *_, is_mixed in rows if is_mixed)):
+        made[sessions[name]].count(0, -calls, -tokens)
     for name, finding in reader.findings_under(sessions):
         if sessions[name] in made:
             made[sessions[name]].findings.append(finding)
