@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from loopstop_detection.clocks import latest
 from loopstop_detection.matches import Subject
 from loopstop_detection.presence import Presence
 from loopstop_detection.recent import Recent
@@ -86,7 +87,7 @@ class Roster:
             if seen is None or seen.subject.run != run or step.user not in ("", seen.subject.user):
                 subject = Subject(session, run, path, step.service, step.user, resource, token=step.token)
                 seen = Sighting(subject, step.process, step.stamp is not None)
-            seen.heard_at, seen.start_ns = time.time(), max(seen.start_ns, step.start_ns)
+            seen.heard_at, seen.start_ns = time.time(), latest(seen.start_ns, step.start_ns)
             agents[step.process, path] = seen
 
     def note_denial(self, session: str) -> None:

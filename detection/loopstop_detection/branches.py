@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from loopstop_detection.clocks import latest
 from loopstop_detection.continuations import Continuations
 from loopstop_detection.messages import History, ToolCall
 from loopstop_detection.recent import Recent
@@ -52,7 +53,7 @@ class Branch:
                 # A framework may add its whole state, which never repeats, to what the model passed on.
                 step.arguments = canonical(call.arguments) or step.arguments
         self.answered.append((call.id, call.name) if call else (step.call_id, step.tool))
-        self.end_ns = max(self.end_ns, step.end_ns)
+        self.end_ns = latest(self.end_ns, step.end_ns)
 
     def note_model(self, step: Step) -> None:
         self.trace_id, self.attempt = step.trace_id, step.span_id
@@ -63,7 +64,7 @@ class Branch:
         self.said = digest(step.says) if step.says else None
         self.cut_short = step.cut_short and not self.heard_reply
         self.crowded |= self.cut_short and step.start_ns < self.end_ns
-        self.end_ns = max(self.end_ns, step.end_ns)
+        self.end_ns = latest(self.end_ns, step.end_ns)
 
     def calls_in_messages(self, step: Step) -> list[Step]:
         """Tool calls whose results this request carries, and that had no spans of their own."""

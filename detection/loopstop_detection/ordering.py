@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
+from loopstop_detection.clocks import is_leap, latest
 from loopstop_detection.recent import Recent
 from loopstop_detection.step import CALLS, Step
 from loopstop_detection.streams import replies_first
@@ -17,6 +18,7 @@ GAP_WAIT = 5.0
 
 _TWIN_LEAD = 0.25
 _CLOCK_JUMP_NS = 3600 * 10**9
+_SEQUENCE_LEAP = 1000
 _SOURCES = 1024
 
 
@@ -44,7 +46,9 @@ class ReorderBuffer:
     """
 
     def __init__(self) -> None:
-        self._ready: list[tuple[tuple[int, int, str], int, float, Step | Gap]] = []
+        self._ready: list[tuple[tuple[int, int, int, str], int, float, Step | Gap]] = []
+        # Times cannot be compared across a clock's leap, so there steps keep their order of arrival.
+        self._era = self._newest_ns = 0
         self._arrivals = count()
         self._streams: Recent[str, _Stream] = Recent(_SOURCES)
         self._broken: dict[str, _Stream] = {}
@@ -52,18 +56,22 @@ class ReorderBuffer:
 
     def add(self, step: Step, now: float) -> None:
         if step.stamp is None:
-            heapq.heappush(self._ready, (position(step), next(self._arrivals), now + UNSTAMPED_WAIT, step))
+            self._push(position(step), now + UNSTAMPED_WAIT, step)
             return
         name = step.stamp.stream
         stream = self._streams[name] = self._broken.get(name) or self._streams.get(name) or _Stream()
+        if stream.expected - step.stamp.sequence > _SEQUENCE_LEAP and step.end_ns >= stream.last_end_ns:
+            # It is no late span, so a wrong number has put the count far ahead.
+            self._enqueue(stream, Gap(), step.end_ns, now)
+            stream.expected = step.stamp.sequence
         if step.stamp.sequence >= stream.expected:
             stream.early[step.stamp.sequence] = step
             self._advance(name, stream, now)
 
     def absorb(self, other: "ReorderBuffer") -> None:
         """Take over the waiting steps of a session that turned out to be this one."""
-        for place, _, due, item in other._ready:
-            heapq.heappush(self._ready, (place, next(self._arrivals), due, item))
+        for place, _, due, item in sorted(other._ready):
+            self._push(place[1:], due, item)
 
     def next_due(self) -> float | None:
         times = [stream.give_up_at for stream in self._broken.values()]
@@ -111,8 +119,13 @@ class ReorderBuffer:
 
     def _enqueue(self, stream: _Stream, item: Step | Gap, end_ns: int, due: float) -> None:
         # Within a stream the numbers decide, even where its clock steps back.
-        stream.last_end_ns = max(stream.last_end_ns + 1, end_ns)
-        heapq.heappush(self._ready, ((stream.last_end_ns, 0, ""), next(self._arrivals), due, item))
+        stream.last_end_ns = latest(stream.last_end_ns + 1, end_ns)
+        self._push((stream.last_end_ns, 0, ""), due, item)
+
+    def _push(self, place: tuple[int, int, str], due: float, item: Step | Gap) -> None:
+        self._era += is_leap(self._newest_ns, place[0])
+        self._newest_ns = place[0]
+        heapq.heappush(self._ready, ((self._era, *place), next(self._arrivals), due, item))
 
     def _unless_late(self, step: Step) -> Iterator[Step | Gap]:
         # Each process is held to its own clock: batching and skew put one always behind another.

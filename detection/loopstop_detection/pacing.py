@@ -1,7 +1,9 @@
 """Telling patience from spinning."""
 
+import math
 from collections import deque
 
+from loopstop_detection.clocks import is_leap
 from loopstop_detection.findings import Mark
 from loopstop_detection.rules import Rules
 from loopstop_detection.step import Kind, Step
@@ -20,14 +22,19 @@ class WaitingClock:
     paced anyway, and its waits have to use up its allowance.
     """
 
-    __slots__ = ("_refused", "_still_ns", "_still_until_ns")
+    __slots__ = ("_end_ns", "_refused", "_still_ns", "_still_until_ns")
 
     def __init__(self) -> None:
-        self._still_ns = self._still_until_ns = 0
+        self._end_ns = self._still_ns = self._still_until_ns = 0
         # The tool that was last told to back off, and the readings between which it was to stay away.
         self._refused = ("", 0, 0)
 
     def after(self, step: Step, rules: Rules) -> int:
+        if self._end_ns and is_leap(self._end_ns, step.end_ns):
+            # How long it really waited is unknown, so it is given the benefit of one pause.
+            self._still_ns += step.start_ns - self._end_ns - math.ceil(rules.pacing.seconds * 1e9)
+            self._still_until_ns = step.start_ns
+        self._end_ns = step.end_ns
         if step.kind is Kind.MODEL:
             self._stand_still(step.start_ns, step.end_ns)
         elif step.kind is Kind.TOOL and not rules.polls:

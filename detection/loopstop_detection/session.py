@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from loopstop_detection.branches import Branch, Branches
+from loopstop_detection.clocks import latest
 from loopstop_detection.delegations import Delegations
 from loopstop_detection.findings import Finding
 from loopstop_detection.judging import Judge
@@ -61,7 +62,7 @@ class Session:
                 self.judge.add_tokens(step, self.run)
             return []
         findings = self._model_step(step) if step.kind is Kind.MODEL else self._tool_step(step)
-        self._end_ns, self._trace_id = max(self._end_ns, step.end_ns), step.trace_id
+        self._end_ns, self._trace_id = latest(self._end_ns, step.end_ns), step.trace_id
         return findings
 
     def has_room(self, proposed: Step) -> bool:

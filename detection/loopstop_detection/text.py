@@ -10,6 +10,7 @@ import xxhash
 HIDDEN = "__REDACTED__"
 # How Logfire's stand-in for a value begins.
 SCRUBBED = "[Scrubbed due to "
+MAX_JSON_VALUES = 2_000_000
 _PLACEHOLDERS = frozenset({HIDDEN, "<REDACTED>", "[REDACTED]"})
 # orjson reads an integer past 64 bits as a float, which would make two long ids equal.
 _LONG_NUMBER = re.compile(r"\d{19}")
@@ -27,6 +28,8 @@ def is_placeholder(text: str) -> bool:
 
 def parse_json(text: str) -> Any:
     """The value that this text holds, or None if it is not JSON."""
+    if len(text) > MAX_JSON_VALUES and _holds_too_much(text):
+        return None
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
@@ -36,9 +39,14 @@ def parse_json(text: str) -> Any:
 def _parse_leniently(text: str) -> Any:
     """Python's parser is slower, but takes the lone surrogates and NaN that Python's writer emits."""
     try:
-        return json.loads(text)
+        return None if len(text) > MAX_JSON_VALUES and _holds_too_much(text) else json.loads(text)
     except (ValueError, RecursionError):
         return None
+
+
+def _holds_too_much(text: str) -> bool:
+    """Three characters can take a hundred bytes once parsed. Marks within strings are counted too."""
+    return text.count(",") + text.count("[") + text.count("{") > MAX_JSON_VALUES
 
 
 def canonical(value: object) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from loopstop_detection.clocks import is_leap
 from loopstop_detection.prices import Spend
 from loopstop_detection.rules import Price, SessionBudgets
 from loopstop_detection.step import Kind, Step
@@ -37,7 +38,10 @@ class Usage:
         self.steps += step.kind is Kind.MODEL
         self.tool_calls += step.kind is Kind.TOOL
         self.handoffs += step.kind is Kind.HANDOFF
-        self.start_ns, self.end_ns = self.start_ns or step.start_ns, max(self.end_ns, step.end_ns)
+        if not self.end_ns or is_leap(self.end_ns, step.end_ns):
+            self.start_ns, self.end_ns = step.start_ns - (self.end_ns - self.start_ns), step.end_ns
+        elif step.end_ns > self.end_ns:
+            self.end_ns = step.end_ns
         if step.kind is Kind.MODEL:
             self.add_tokens(step)
 
@@ -58,8 +62,10 @@ class Usage:
         self.tool_calls += other.tool_calls
         self.handoffs += other.handoffs
         self.estimated_tokens += other.estimated_tokens
-        self.start_ns = min(filter(None, (self.start_ns, other.start_ns)), default=0)
-        self.end_ns = max(self.end_ns, other.end_ns)
+        if self.end_ns and other.end_ns and not is_leap(self.end_ns, other.end_ns):
+            self.start_ns, self.end_ns = min(self.start_ns, other.start_ns), max(self.end_ns, other.end_ns)
+        elif not self.end_ns or other.end_ns - other.start_ns > self.end_ns - self.start_ns:
+            self.start_ns, self.end_ns = other.start_ns, other.end_ns
         if other.input_tokens is not None:
             self.input_tokens = (self.input_tokens or 0) + other.input_tokens
         if other.output_tokens is not None:

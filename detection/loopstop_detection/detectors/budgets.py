@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from loopstop_detection.clocks import is_leap
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
@@ -112,7 +113,11 @@ def _asked_for(judged: Judged, name: str, policy: Policy, usage: Usage) -> float
     """What is sure to come next, so that the call past a limit is refused and not just noticed."""
     step = judged.step
     if step.guarded.proposed:
-        idle = (step.end_ns - usage.end_ns) / 1e9 if usage.end_ns else 0
+        idle = (
+            (step.end_ns - usage.end_ns) / 1e9
+            if usage.end_ns and not is_leap(usage.end_ns, step.end_ns)
+            else 0
+        )
         return {"tool_calls": step.guarded.proposed, "seconds": idle}.get(name, 0)
     ledger = policy.ledger(step.agent, "")
     if name == "tool_calls" and step.reply:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from loopstop_detection.clocks import latest
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
 from loopstop_detection.findings import Mark
 from loopstop_detection.policy import Policy
@@ -50,7 +51,7 @@ class FanOut(Detector):
             and step.start_ns - self._end_ns >= judged.rules.pacing.seconds * 1e9
         ):
             self._source = None
-        self._end_ns = max(self._end_ns, step.end_ns)
+        self._end_ns = latest(self._end_ns, step.end_ns)
         if step.reply and len(step.reply.calls) >= limit:
             return Detection(f"one reply asked for {len(step.reply.calls):,} tool calls", [judged.mark])
         source = self._source

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from loopstop_detection import stamps
+from loopstop_detection.clocks import LEAP_NS
 from loopstop_detection.dialects import (
     agents_sdk,
     early_genai,
@@ -17,11 +18,11 @@ from loopstop_detection.dialects import (
     openllmetry,
     vercel,
 )
-from loopstop_detection.dialects.attributes import count, name
+from loopstop_detection.dialects.attributes import count, name, text
 from loopstop_detection.findings import Finding, Stop
 from loopstop_detection.seals import read_seal
 from loopstop_detection.span import Span
-from loopstop_detection.step import Step
+from loopstop_detection.step import Kind, Step
 
 Dialect = Callable[[Span, Step], bool]
 
@@ -45,6 +46,7 @@ FILLERS: tuple[Callable[[Span, Step], None], ...] = (
 # Loopstop's library has judged its spans as these read them, and the server must agree with it.
 _STAMPED_DIALECTS: tuple[Dialect, ...] = (genai.read, openinference.read)
 
+_MAX_SEQUENCE, _MAX_DEPTH = 2**40, 10_000
 _SESSION_KEYS = (
     stamps.SESSION,
     "session.id",
@@ -84,6 +86,8 @@ def read_step(span: Span) -> Step:
             _read_foreign(span, step)
         if step.tool:
             langchain.unwrap(step)
+    if step.end_ns - step.start_ns > LEAP_NS and step.kind not in (Kind.AGENT, Kind.OTHER):
+        step.start_ns = step.end_ns
     return step
 
 
@@ -100,7 +104,7 @@ def _read_foreign(span: Span, step: Step) -> None:
 
 def _read_stamps(span: Span, step: Step) -> None:
     attributes = span.attributes
-    run, sequence = name(attributes, stamps.RUN), count(attributes, stamps.SEQUENCE)
+    run, sequence = name(attributes, stamps.RUN), count(attributes, stamps.SEQUENCE, most=_MAX_SEQUENCE)
     if not run or not sequence:
         return
     path = attributes.get(stamps.AGENT_PATH)
@@ -110,14 +114,14 @@ def _read_stamps(span: Span, step: Step) -> None:
         agent_path=tuple(map(str, path)) if isinstance(path, list | tuple) else (),
         stream=name(attributes, stamps.STREAM),
         sequence=sequence,
-        depth=count(attributes, stamps.DEPTH) or 0,
+        depth=count(attributes, stamps.DEPTH, most=_MAX_DEPTH) or 0,
         observing=span.resource.get(stamps.MODE) == "observe",
         again=attributes.get(stamps.AGAIN) is True,
     )
     step.seal = read_seal(attributes)
     # A record that cannot be read is still a span, and still holds its place in the sequence.
     with suppress(ValidationError):
-        if finding := name(attributes, stamps.FINDING):
+        if finding := text(attributes, stamps.FINDING):
             step.finding = Finding.model_validate_json(finding)
-        if stop := name(attributes, stamps.STOP):
+        if stop := text(attributes, stamps.STOP):
             step.stop = Stop.model_validate_json(stop)

@@ -6,7 +6,10 @@ from typing import Any
 from loopstop_detection.span import Attributes
 from loopstop_detection.text import HIDDEN, canonical, digest, encodable, is_placeholder, parse_json
 
-_MAX_COUNT = 2**40
+# Above the context of any model, and far below what would use up a default budget.
+MAX_TOKENS = 20_000_000
+# A name is kept with a live session, and a session's is stored with each span of its trace.
+LONGEST_NAME = 2000
 
 
 def name(attributes: Attributes, *keys: str) -> str:
@@ -15,19 +18,28 @@ def name(attributes: Attributes, *keys: str) -> str:
         value = attributes.get(key)
         if isinstance(value, str):
             if value:
-                return encodable(value)
+                return encodable(value if len(value) <= LONGEST_NAME else _shortened(value))
         elif isinstance(value, int) and not isinstance(value, bool):
             return str(value)
     return ""
 
 
-def count(attributes: Attributes, *keys: str) -> int | None:
+def _shortened(long_name: str) -> str:
+    return f"{long_name[: LONGEST_NAME - 17]}…{digest(long_name):016x}"
+
+
+def text(attributes: Attributes, key: str) -> str:
+    value = attributes.get(key)
+    return encodable(value) if isinstance(value, str) else ""
+
+
+def count(attributes: Attributes, *keys: str, most: int = MAX_TOKENS) -> int | None:
     """The first of these attributes that is a plausible count."""
     for key in keys:
         value = attributes.get(key)
         if isinstance(value, str) and value.isdecimal() and len(value) < 16:
             value = int(value)
-        if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _MAX_COUNT:
+        if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= most:
             return int(value)
     return None
 
