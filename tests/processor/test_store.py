@@ -92,6 +92,46 @@ def test_chunks_join_up_to_what_was_cut(body):
     assert b"".join(chunks.split(body)) == body
 
 
+def lines(count):
+    words = random.Random(2)
+    return b"".join(words.randbytes(200).hex().encode() + b"\n" for _ in range(count))
+
+
+@pytest.mark.parametrize(
+    "body", [lines(1), lines(50), lines(5000), lines(3) * 2000, b"\n" * 100_000], ids=len
+)
+def test_lists_of_chunks_join_up_to_what_was_cut(body):
+    assert chunks.join(*chunks.cut(body), {}) == body
+
+
+def test_a_longer_history_adds_little_to_its_row_and_to_the_chunks():
+    history = lines(20_000)
+    _, before = chunks.cut(b"a span\n" + history[:-401])
+    ids, after = chunks.cut(b"the next span\n" + history)
+    assert len(after) > 10_000
+    assert len(chunks.ids_in(ids)) < 300
+    assert sum(len(after[name]) for name in after.keys() - before.keys()) < 10_000
+
+
+def test_a_row_that_lists_every_chunk_is_read_too():
+    pieces = list(chunks.split(lines(500)))
+    contents = {chunks.chunk_id(piece): piece for piece in pieces}
+    assert chunks.join(b"".join(map(chunks.chunk_id, pieces)), contents, {}) == lines(500)
+
+
+def test_text_that_looks_like_a_list_of_chunks_stays_text():
+    other = chunks.chunk_id(b"other")
+    contents = {other: b"other", chunks.chunk_id(other): other}
+    assert chunks.join(chunks.chunk_id(other), contents, {}) == other
+
+
+def test_a_span_whose_chunks_have_gone_is_left_out(store, session_id):
+    spans = long_run(10)
+    store.write(session_id, request(spans))
+    store.client.command(f"DELETE FROM chunks WHERE session_id = '{session_id}'")
+    assert store.spans(session_id) == [one for one in spans if one.ByteSize() <= chunks.LARGEST_WHOLE_SPAN]
+
+
 def test_aliases_lead_to_rows_that_were_stored_under_earlier_names(store, session_id):
     first, second, third = long_run(3)
     store.write(f"{session_id}-a", request([first]))

@@ -51,11 +51,16 @@ class Reader:
         )
         request = ExportTraceServiceRequest()
         groups: dict[bytes, Any] = {}
+        joined: dict[bytes, bytes] = {}
         for *_, envelope, body, chunk_ids in {(row[1], row[2]): row for row in rows}.values():
+            try:
+                whole = body or chunks.join(chunk_ids, contents, joined)
+            except KeyError:
+                # It has expired or is being deleted, and its chunks went first.
+                continue
             if envelope not in groups:
                 groups[envelope] = request.resource_spans.add()
                 groups[envelope].MergeFromString(envelope)
-            whole = body or b"".join(contents[chunk] for chunk in chunks.ids_in(chunk_ids))
             groups[envelope].scope_spans[0].spans.add().MergeFromString(whole)
         return request
 

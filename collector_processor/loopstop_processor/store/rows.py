@@ -22,6 +22,7 @@ COLUMNS = {
     ],
 }
 SESSION, BODY, CHUNK_IDS = (COLUMNS["spans"].index(name) for name in ("session_id", "body", "chunk_ids"))
+RECEIVED_AT = COLUMNS["spans"].index("received_at")
 
 
 def now_ms() -> int:

@@ -9,10 +9,10 @@ from clickhouse_connect.driver.insert import InsertContext
 
 from loopstop_processor.errors import Unavailable
 from loopstop_processor.right_of_way import right_of_way
-from loopstop_processor.store import chunks
+from loopstop_processor.store.chunker import Chunker
 from loopstop_processor.store.clients import Clients
 from loopstop_processor.store.database import brief
-from loopstop_processor.store.rows import BODY, CHUNK_IDS, COLUMNS, SESSION, Row, Rows, now_ms
+from loopstop_processor.store.rows import COLUMNS, Row, Rows
 
 logger = logging.getLogger("loopstop.store")
 
@@ -22,9 +22,7 @@ Done = Callable[[Unavailable | None], None]
 _LINGER_SECONDS = 0.1
 _ENOUGH_SPANS = 256
 _RETRY_SECONDS = 1.0
-_KNOWN_CHUNKS = 1_000_000
 _OWED_ROWS = 200_000
-_DAY_MS = 86_400_000
 
 
 class Writer:
@@ -40,8 +38,7 @@ class Writer:
         self._failed = False
         # A sender resends refused spans, but these are made only once, so they are kept until stored.
         self._owed: dict[str, deque[Row]] = {t: deque(maxlen=_OWED_ROWS) for t in ("aliases", "findings")}
-        self._stored_chunks: set[int] = set()
-        self._chunk_day = 0
+        self.chunker = Chunker()
         self._thread = threading.Thread(target=self._run, name="loopstop-writer", daemon=True)
         self._thread.start()
 
@@ -97,32 +94,13 @@ class Writer:
             self._owed["aliases"].extend(rows.aliases)
             self._owed["findings"].extend(rows.findings)
         spans = [row for rows in group for row in rows.spans]
-        new_chunks = self._move_into_chunks(spans)
+        new_chunks = self.chunker.move(spans)
         self._insert("chunks", list(new_chunks.values()))
-        self._stored_chunks.update(new_chunks)
+        self.chunker.note_stored(new_chunks)
         for table, owed in self._owed.items():
             self._insert(table, list(owed))
             owed.clear()
         self._insert("spans", spans)
-
-    def _move_into_chunks(self, spans: list[Row]) -> dict[int, Row]:
-        """Replace large bodies by chunk ids. Returns the chunks that are not stored yet."""
-        at_ms = now_ms()
-        if at_ms // _DAY_MS != self._chunk_day or len(self._stored_chunks) > _KNOWN_CHUNKS:
-            self._stored_chunks.clear()
-            self._chunk_day = at_ms // _DAY_MS
-        new: dict[int, Row] = {}
-        for row in spans:
-            if len(row[BODY]) <= chunks.LARGEST_WHOLE_SPAN:
-                continue
-            right_of_way.give_way()
-            ids = []
-            for chunk in chunks.split(row[BODY]):
-                ids.append(chunks.chunk_id(chunk))
-                if (key := hash((row[SESSION], ids[-1]))) not in self._stored_chunks:
-                    new[key] = [row[SESSION], ids[-1], chunk, at_ms]
-            row[BODY], row[CHUNK_IDS] = b"", b"".join(ids)
-        return new
 
     def _insert(self, table: str, rows: list[Row]) -> None:
         if not rows:
