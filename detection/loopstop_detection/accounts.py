@@ -1,7 +1,7 @@
 """The accounts that a session's runs keep, to hold against the budgets per run."""
 
 from loopstop_detection.policy import Policy
-from loopstop_detection.recent import Recent
+from loopstop_detection.recent import keep
 from loopstop_detection.usage import Usage
 
 _ACCOUNTS = 256
@@ -13,19 +13,21 @@ class Accounts:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._accounts: Recent[tuple[str, str], Usage] = Recent(_ACCOUNTS)
+        self._accounts: dict[tuple[str, str], Usage] = {}
         # The same by run, agent and tool, since the next policy may divide a run in another way.
-        self._shares: Recent[tuple[str, str, str], Usage] = Recent(_SHARES)
+        self._shares: dict[tuple[str, str, str], Usage] = {}
 
     def of(self, run: str, agent: str, tool: str) -> Usage:
         key = (run, self._policy.ledger(agent, tool))
-        usage = self._accounts[key] = self._accounts.get(key) or Usage(self._policy.prices)
+        usage = self._accounts.get(key) or Usage(self._policy.prices)
+        keep(self._accounts, key, usage, _ACCOUNTS)
         return usage
 
     def share(self, run: str, agent: str, tool: str) -> Usage:
         """Whatever is added to an account is added here too."""
         key = (run, agent, tool)
-        usage = self._shares[key] = self._shares.get(key) or Usage(self._policy.prices)
+        usage = self._shares.get(key) or Usage(self._policy.prices)
+        keep(self._shares, key, usage, _SHARES)
         return usage
 
     def follow(self, policy: Policy) -> None:

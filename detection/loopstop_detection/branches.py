@@ -1,16 +1,17 @@
 """Sorting a session's steps into branches: one agent at work on one conversation."""
 
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, field
 
 from loopstop_detection.clocks import latest
 from loopstop_detection.continuations import Continuations
 from loopstop_detection.messages import History, ToolCall
-from loopstop_detection.recent import Recent
+from loopstop_detection.recent import keep
 from loopstop_detection.step import Step
 from loopstop_detection.text import canonical, digest
 
 MAX_BRANCHES = 256
+_KEYS = 4 * MAX_BRANCHES
 _MAX_CALLS_PER_REPLY = 4096
 
 
@@ -28,7 +29,7 @@ class Branch:
     asked: list[str] = field(default_factory=list)
     awaited: list[ToolCall] = field(default_factory=list)
     # Ids and names of the calls since then that had spans.
-    answered: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=_MAX_CALLS_PER_REPLY))
+    answered: list[tuple[str, str]] = field(default_factory=list)
     end_ns: int = 0
     # What its last request held, and whether the reply to it was captured.
     history: History | None = None
@@ -52,8 +53,13 @@ class Branch:
             elif step.target and not step.stamp:
                 # A framework may add its whole state, which never repeats, to what the model passed on.
                 step.arguments = canonical(call.arguments) or step.arguments
-        self.answered.append((call.id, call.name) if call else (step.call_id, step.tool))
+        self.note_answered((call.id, call.name) if call else (step.call_id, step.tool))
         self.end_ns = latest(self.end_ns, step.end_ns)
+
+    def note_answered(self, call: tuple[str, str]) -> None:
+        if len(self.answered) == _MAX_CALLS_PER_REPLY:
+            del self.answered[0]
+        self.answered.append(call)
 
     def note_model(self, step: Step) -> None:
         self.trace_id, self.attempt = step.trace_id, step.span_id
@@ -61,17 +67,19 @@ class Branch:
         self.asked = [call.id for call in self.awaited]
         self.answered.clear()
         self.history, self.heard_reply = step.turn.history if step.turn else None, step.reply is not None
-        self.said = digest(step.says) if step.says else None
+        self.said = digest(says) if (says := step.says) else None
         self.cut_short = step.cut_short and not self.heard_reply
         self.crowded |= self.cut_short and step.start_ns < self.end_ns
         self.end_ns = latest(self.end_ns, step.end_ns)
 
     def calls_in_messages(self, step: Step) -> list[Step]:
         """Tool calls whose results this request carries, and that had no spans of their own."""
+        answers = step.turn.answers if step.turn and not self._is_resent(step) else None
+        if not answers or [(call.id, call.name) for call, _ in answers] == self.answered:
+            return []
         recovered = []
         had_spans = Counter(name for _, name in self.answered)
         known = set(self.answered)
-        answers = step.turn.answers if step.turn and not self._is_resent(step) else []
         # Calls known by their ids go first, so that the others cannot use up their spans.
         for call, result in sorted(answers, key=lambda pair: (pair[0].id, pair[0].name) not in known):
             if had_spans[call.name]:
@@ -111,31 +119,32 @@ class Branches:
     """
 
     def __init__(self) -> None:
-        self._by_key: Recent[tuple[str, ...], Branch] = Recent(4 * MAX_BRANCHES)
-        self._awaiting: Recent[Branch, None] = Recent(MAX_BRANCHES)
+        self._by_key: dict[tuple[str, ...], Branch] = {}
+        self._awaiting: dict[Branch, None] = {}
         self._replies: Continuations[Branch] = Continuations(MAX_BRANCHES)
         # When each tool call that no reply was seen to ask for started, by trace and id.
-        self._unasked: Recent[tuple[str, str], int] = Recent(MAX_BRANCHES)
+        self._unasked: dict[tuple[str, str], int] = {}
 
     def of_model(self, step: Step) -> Branch:
         if step.stamp:
             return self._keyed(("stamp", step.stamp.branch), step)
-        turn = step.turn
+        turn, family, agent = step.turn, _family(step), _agent(step)
         branch = continued = self._replies.claim(turn.continues) if turn else None
         if branch is None and step.compacted:
             branch = self._at_work(step)
         if branch is None and turn and turn.prompt:
             branch = self._for_task(step, f"{turn.system} {turn.prompt}")
         if branch is None:
-            branch = self._by_key.get(_family(step)) or self._by_key.get(_agent(step)) or self._new(step)
-        self._by_key[_family(step)] = self._by_key[_agent(step)] = branch
+            branch = self._by_key.get(family) or self._by_key.get(agent) or self._new(step)
+        keep(self._by_key, family, branch, _KEYS)
+        keep(self._by_key, agent, branch, _KEYS)
         if step.reply and not step.reply.calls:
             # It has answered. What next bears its name under another parent is another copy of it.
-            del self._by_key[_agent(step)]
+            del self._by_key[agent]
         if turn and (step.reply or continued):
             self._replies.offer(turn.history.links(step.reply) if step.reply else turn.continues, branch)
         if step.reply and step.reply.calls:
-            self._awaiting[branch] = None
+            keep(self._awaiting, branch, None, MAX_BRANCHES)
         else:
             self._awaiting.pop(branch, None)
         return branch
@@ -151,7 +160,7 @@ class Branches:
                 if branch.awaiting(step, by_id):
                     return branch
         if step.call_id:
-            self._unasked[step.trace_id, step.call_id] = step.start_ns
+            keep(self._unasked, (step.trace_id, step.call_id), step.start_ns, MAX_BRANCHES)
         alone = self._by_key.get(_agent(step))
         if sibling is None and alone and alone.cut_short and not alone.crowded:
             return alone
@@ -162,7 +171,7 @@ class Branches:
         for call in list(branch.awaited) if self._unasked else ():
             if self._unasked.pop((step.trace_id, call.id), -1) > step.start_ns:
                 branch.awaited.remove(call)
-                branch.answered.append((call.id, call.name))
+                branch.note_answered((call.id, call.name))
 
     def _at_work(self, step: Step) -> Branch | None:
         branch = self._by_key.get(_family(step)) or self._by_key.get(_agent(step))
@@ -174,11 +183,12 @@ class Branches:
         branch = self._by_key.get(key)
         if branch is None or branch.awaited or branch.end_ns > step.start_ns:
             branch = self._new(step)
-        self._by_key[key] = branch
+        keep(self._by_key, key, branch, _KEYS)
         return branch
 
     def _keyed(self, key: tuple[str, ...], step: Step) -> Branch:
-        branch = self._by_key[key] = self._by_key.get(key) or self._new(step)
+        branch = self._by_key.get(key) or self._new(step)
+        keep(self._by_key, key, branch, _KEYS)
         return branch
 
     def _new(self, step: Step) -> Branch:

@@ -8,7 +8,7 @@ LEAP_NS = 7 * 86_400 * 10**9
 
 
 def is_leap(from_ns: int, to_ns: int) -> bool:
-    return not -LEAP_NS <= to_ns - from_ns <= LEAP_NS
+    return abs(to_ns - from_ns) > LEAP_NS
 
 
 def latest(so_far_ns: int, now_ns: int) -> int:

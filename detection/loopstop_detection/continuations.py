@@ -1,7 +1,6 @@
 """Finding the conversation that a request continues."""
 
 from collections import OrderedDict
-from itertools import count
 from typing import Generic, TypeVar
 
 from loopstop_detection.messages import Links
@@ -14,13 +13,14 @@ class Continuations(Generic[T]):
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._tickets = count()
+        self._tickets = 0
         self._offers: OrderedDict[int, tuple[Links, T]] = OrderedDict()
         self._by_link: dict[int, dict[int, None]] = {}
 
     def offer(self, links: Links, value: T) -> int:
         """Leave `value` for whoever comes with one of these links. Returns a ticket for `withdraw`."""
-        ticket = next(self._tickets)
+        ticket = self._tickets
+        self._tickets += 1
         self._offers[ticket] = (links, value)
         for link in links:
             self._by_link.setdefault(link, {})[ticket] = None

@@ -1,8 +1,7 @@
 """Noticing that one agent took up another's work, while the spans that would say so are still open."""
 
 import re
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from loopstop_detection.branches import Branch
@@ -33,7 +32,7 @@ class Delegations:
     """The evidence is a stamped agent path, or a prompt that quotes what another branch has just said."""
 
     def __init__(self) -> None:
-        self._offers: deque[_Offer] = deque(maxlen=_OFFERS)
+        self._offers: list[_Offer] = []
 
     def taken_up(self, step: Step, branch: Branch) -> Step | None:
         """The delegation that led to this model step, if one did."""
@@ -57,14 +56,20 @@ class Delegations:
     def note_reply(self, step: Step, branch: Branch) -> None:
         if step.reply is None:
             return
-        said: list[tuple[str, ToolCall | None]] = [
-            (words, call) for call in step.reply.calls for words in _strings(call.arguments)
-        ]
-        for words, call in said if step.reply.calls else [(step.reply.text, None)]:
-            if words := words.strip():
-                self._offers.append(
-                    _Offer(words[:_KEPT_CHARACTERS], len(words), step.actor, branch, call, step.end_ns)
-                )
+        for call in step.reply.calls:
+            arguments = parse_json(call.arguments) if isinstance(call.arguments, str) else call.arguments
+            for value in arguments.values() if isinstance(arguments, (dict, Mapping)) else ():
+                if isinstance(value, str):
+                    self._offer(value.strip(), step, branch, call)
+        if not step.reply.calls:
+            self._offer(step.reply.text.strip(), step, branch, None)
+        del self._offers[:-_OFFERS]
+
+    def _offer(self, words: str, step: Step, branch: Branch, call: ToolCall | None) -> None:
+        if words:
+            self._offers.append(
+                _Offer(words[:_KEPT_CHARACTERS], len(words), step.actor, branch, call, step.end_ns)
+            )
 
 
 def _fits(offer: _Offer, prompt: str, step: Step, branch: Branch) -> bool:
@@ -79,10 +84,3 @@ def _fits(offer: _Offer, prompt: str, step: Step, branch: Branch) -> bool:
 
 def _is_open(offer: _Offer) -> bool:
     return any(call is offer.call for call in offer.branch.awaited)
-
-
-def _strings(arguments: object) -> Iterator[str]:
-    if isinstance(arguments, str):
-        arguments = parse_json(arguments)
-    if isinstance(arguments, Mapping):
-        yield from (value for value in arguments.values() if isinstance(value, str))

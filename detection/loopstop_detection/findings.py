@@ -16,7 +16,8 @@ class Action(StrEnum):
     KILL = "kill"
 
 
-@dataclass(slots=True, frozen=True)
+# Each step makes one, and a frozen class is three times as slow to make.
+@dataclass(slots=True, unsafe_hash=True)
 class Mark:
     """Points at a step. Model calls, tool calls and hand-offs are numbered together, from 1."""
 

@@ -39,6 +39,8 @@ _FIELDS = tuple(field.name for field in fields(Guarded))
 
 
 def read_guarded(attributes: Attributes) -> Guarded:
+    if attributes.keys().isdisjoint(KEYS):
+        return UNGUARDED
     given = {field: attributes.get(key) for field, key in zip(_FIELDS, KEYS, strict=True)}
     numbers = {
         field: value

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from loopstop_detection.continuations import Continuations
 from loopstop_detection.messages import Links
 from loopstop_detection.recent import Recent
-from loopstop_detection.step import Kind, Step
+from loopstop_detection.step import MODEL, Step
 from loopstop_detection.strays import Strays
 from loopstop_detection.text import digest
 
@@ -31,14 +31,10 @@ class SessionIndex:
     def learn(self, step: Step) -> None:
         """Take in what this step says about identity. Steps may come in any order, but each only once."""
         if step.session:
-            self._explicit[step.session] = None
-            self._join(step.trace_id, step.session)
-            if self.resolve(step.trace_id) != step.session:
-                for parent_id in filter(None, (step.parent_id, step.span_id)):
-                    self._by_parent[step.trace_id + parent_id] = step.session
+            self._follow_name(step)
         elif step.turn:
             self._follow_messages(step)
-        if step.kind is Kind.MODEL and not step.stamp and (pair := self._strays.pair(step)):
+        if step.kind is MODEL and not step.stamp and (pair := self._strays.pair(step)):
             self._take_home(*pair)
 
     def session_of(self, step: Step) -> str:
@@ -47,6 +43,8 @@ class SessionIndex:
         )
 
     def resolve(self, name: str) -> str:
+        if name not in self._aliases:
+            return name
         passed = []
         while target := self._aliases.get(name):
             passed.append(name)
@@ -60,6 +58,17 @@ class SessionIndex:
         while target := self._aliases.get(name):
             name = target
         return name
+
+    def _follow_name(self, step: Step) -> None:
+        if self._aliases.get(step.trace_id) == step.session and step.session in self._explicit:
+            self._aliases.move_to_end(step.trace_id)
+            self._explicit.move_to_end(step.session)
+            return
+        self._explicit[step.session] = None
+        self._join(step.trace_id, step.session)
+        if self.resolve(step.trace_id) != step.session:
+            for parent_id in filter(None, (step.parent_id, step.span_id)):
+                self._by_parent[step.trace_id + parent_id] = step.session
 
     def _follow_messages(self, step: Step) -> None:
         assert step.turn

@@ -32,17 +32,16 @@ class Message:
 
     def identity(self) -> str:
         """What survives when a client sends this message back: many drop the words around a call."""
-        if self.calls:
-            return "".join(f"{call.id}{call.name}{canonical(call.arguments)}" for call in self.calls)
-        if self.results:
-            return "".join(
-                f"{r.call_id}{r.content if isinstance(r.content, str) else canonical(r.content)}"
-                for r in self.results
-            )
-        return self.text.strip()
+        parts = []
+        for call in self.calls:
+            parts.append(f"{call.id}{call.name}{canonical(call.arguments)}")
+        for result in () if parts else self.results:
+            content = result.content
+            parts.append(f"{result.call_id}{content if isinstance(content, str) else canonical(content)}")
+        return "".join(parts) if parts else self.text.strip()
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class History:
     """Digests of a list of messages: of all of it, and of its last message."""
 
@@ -53,10 +52,11 @@ class History:
         """Names for "this history, then this reply", the surest first."""
         said = reply.identity()
         exact = digest("exact", str(self.whole), said)
-        if not any(call.id for call in reply.calls):
-            return (exact,)
-        # An agent that trims or rewrites its history still sends back the calls that it answers.
-        return (exact, digest("tail", str(self.last), said), digest("calls", said))
+        for call in reply.calls:
+            if call.id:
+                # An agent that trims or rewrites its history still sends back the calls that it answers.
+                return (exact, digest("tail", str(self.last), said), digest("calls", said))
+        return (exact,)
 
 
 @dataclass(slots=True)
@@ -79,20 +79,31 @@ class Turn:
     @classmethod
     def of(cls, messages: Sequence[Message]) -> "Turn":
         # System prompts are left out: they change with the time of day, and at a hand-off.
-        spoken = [message for message in messages if message.role not in _SYSTEM_ROLES]
-        identities = [message.identity() for message in spoken]
-        at = next((i for i in reversed(range(len(spoken))) if spoken[i].role == "assistant"), -1)
-        last_reply, since = spoken[at] if at >= 0 else None, spoken[at + 1 :]
-        earlier = _history(identities[: max(at, 0)])
-        results = [result for message in since for result in message.results]
-        prompts = [message.text for message in since if message.role == "user" and message.text]
-        system = [message.text for message in messages if message.role in _SYSTEM_ROLES]
+        spoken: list[Message] = []
+        identities, system = [], []
+        at = -1
+        for message in messages:
+            if message.role in _SYSTEM_ROLES:
+                system.append(message.text)
+                continue
+            if message.role == "assistant":
+                at = len(spoken)
+            spoken.append(message)
+            identities.append(message.identity())
+        last_reply = spoken[at] if at >= 0 else None
+        earlier = _history(identities[:at]) if at > 0 else _NO_HISTORY
+        results: list[ToolResult] = []
+        prompts = []
+        for message in spoken[at + 1 :]:
+            results += message.results
+            if message.role == "user" and message.text:
+                prompts.append(message.text)
         return cls(
             system=digest(*system),
             characters=sum(map(len, identities + system)),
             history=_history(identities),
             earlier=earlier,
-            shorter=_history(identities[:-1]),
+            shorter=_history(identities[:-1]) if len(spoken) > 1 else _NO_HISTORY,
             newest=spoken[-1] if spoken else None,
             last_reply=last_reply,
             answers=_pair(last_reply.calls, results) if last_reply else [],
@@ -104,15 +115,23 @@ class Turn:
 
 def first_reply(outputs: Sequence[Message]) -> Message:
     """The reply among a model's outputs. Some APIs put a message of reasoning, with no text, before it."""
-    return next((message for message in outputs if message.text or message.calls), outputs[0])
+    for message in outputs:
+        if message.text or message.calls:
+            return message
+    return outputs[0]
 
 
 def _history(identities: list[str]) -> History:
-    return History(whole=digest(*identities), last=digest(*identities[-1:]))
+    return History(digest(*identities), digest(*identities[-1:]))
+
+
+_NO_HISTORY = _history([])
 
 
 def _pair(calls: Sequence[ToolCall], results: list[ToolResult]) -> list[tuple[ToolCall, ToolResult]]:
     """Match by id, and in order among equal ids: local models give every call the same one, or none."""
+    if len(calls) == len(results) == 1:
+        return [(calls[0], results[0])]
     by_id: dict[str, list[ToolCall]] = {}
     for call in reversed(calls):
         by_id.setdefault(call.id, []).append(call)

@@ -1,12 +1,10 @@
 """Putting one session's steps in the order that they happened, and saying where some are missing."""
 
 import heapq
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
 
 from loopstop_detection.clocks import is_leap, latest
-from loopstop_detection.recent import Recent
+from loopstop_detection.recent import keep
 from loopstop_detection.step import CALLS, Step
 from loopstop_detection.streams import replies_first
 from loopstop_detection.twins import merged
@@ -45,21 +43,24 @@ class ReorderBuffer:
     A step that comes after its place has been passed is left out: only a replay can use it.
     """
 
+    __slots__ = ("_arrivals", "_broken", "_era", "_newest_ns", "_ready", "_streams", "_taken_until")
+
     def __init__(self) -> None:
         self._ready: list[tuple[tuple[int, int, int, str], int, float, Step | Gap]] = []
         # Times cannot be compared across a clock's leap, so there steps keep their order of arrival.
         self._era = self._newest_ns = 0
-        self._arrivals = count()
-        self._streams: Recent[str, _Stream] = Recent(_SOURCES)
+        self._arrivals = 0
+        self._streams: dict[str, _Stream] = {}
         self._broken: dict[str, _Stream] = {}
-        self._taken_until: Recent[tuple[str, str], int] = Recent(_SOURCES)
+        self._taken_until: dict[tuple[str, str], int] = {}
 
     def add(self, step: Step, now: float) -> None:
         if step.stamp is None:
             self._push(position(step), now + UNSTAMPED_WAIT, step)
             return
         name = step.stamp.stream
-        stream = self._streams[name] = self._broken.get(name) or self._streams.get(name) or _Stream()
+        stream = self._broken.get(name) or self._streams.get(name) or _Stream()
+        keep(self._streams, name, stream, _SOURCES)
         if stream.expected - step.stamp.sequence > _SEQUENCE_LEAP and step.end_ns >= stream.last_end_ns:
             # It is no late span, so a wrong number has put the count far ahead.
             self._enqueue(stream, Gap(), step.end_ns, now)
@@ -74,13 +75,15 @@ class ReorderBuffer:
             self._push(place[1:], due, item)
 
     def next_due(self) -> float | None:
+        if not self._broken:
+            return self._ready[0][2] if self._ready else None
         times = [stream.give_up_at for stream in self._broken.values()]
         if self._ready:
             times.append(self._ready[0][2])
-        return min(times, default=None)
+        return min(times)
 
-    def take(self, now: float) -> Iterator[Step | Gap]:
-        for name, stream in list(self._broken.items()):
+    def take(self, now: float) -> list[Step | Gap]:
+        for name, stream in list(self._broken.items()) if self._broken else ():
             if stream.give_up_at <= now:
                 for sequence in sorted(stream.early):
                     if sequence != stream.expected:
@@ -89,16 +92,19 @@ class ReorderBuffer:
                     self._enqueue(stream, step, step.end_ns, now)
                     stream.expected = sequence + 1
                 del self._broken[name]
-        yield from replies_first(merged(self._due(now)))
+        due = self._due(now)
+        return replies_first(merged(due)) if len(due) > 1 else due
 
-    def _due(self, now: float) -> Iterator[Step | Gap]:
+    def _due(self, now: float) -> list[Step | Gap]:
+        due: list[Step | Gap] = []
         item: Step | Gap | None = None
         while self._ready and (self._ready[0][2] <= now or self._next_encloses(item, now)):
             item = heapq.heappop(self._ready)[3]
             if isinstance(item, Gap) or item.stamp or item.kind not in CALLS:
-                yield item
+                due.append(item)
             else:
-                yield from self._unless_late(item)
+                due += self._unless_late(item)
+        return due
 
     def _next_encloses(self, taken: Step | Gap | None, now: float) -> bool:
         """A twin or a stream that was sent a moment later goes along with the step within it."""
@@ -125,16 +131,15 @@ class ReorderBuffer:
     def _push(self, place: tuple[int, int, str], due: float, item: Step | Gap) -> None:
         self._era += is_leap(self._newest_ns, place[0])
         self._newest_ns = place[0]
-        heapq.heappush(self._ready, ((self._era, *place), next(self._arrivals), due, item))
+        self._arrivals += 1
+        heapq.heappush(self._ready, ((self._era, *place), self._arrivals, due, item))
 
-    def _unless_late(self, step: Step) -> Iterator[Step | Gap]:
+    def _unless_late(self, step: Step) -> tuple[Step | Gap, ...]:
         # Each process is held to its own clock: batching and skew put one always behind another.
         source = (step.service, step.process)
         behind_ns = self._taken_until.get(source, 0) - step.end_ns
-        if behind_ns > 0:
-            yield Gap()
-            # One span dated years ahead must not make every later one late.
-            if behind_ns < _CLOCK_JUMP_NS:
-                return
-        self._taken_until[source] = step.end_ns
-        yield step
+        # One span dated years ahead must not make every later one late.
+        if 0 < behind_ns < _CLOCK_JUMP_NS:
+            return (Gap(),)
+        keep(self._taken_until, source, step.end_ns, _SOURCES)
+        return (Gap(), step) if behind_ns > 0 else (step,)

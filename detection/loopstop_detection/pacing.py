@@ -1,18 +1,23 @@
 """Telling patience from spinning."""
 
 import math
-from collections import deque
 
 from loopstop_detection.clocks import is_leap
 from loopstop_detection.findings import Mark
 from loopstop_detection.rules import Rules
-from loopstop_detection.step import Kind, Step
+from loopstop_detection.step import MODEL, TOOL, Step
 
 STEPS_SHOWN = 20
 _BACKOFF_FACTOR = 1.25
 _BACKOFF_STEP_NS = 900_000_000
 _UNEVEN_RETRIES = 12
 _SHORTEST_BACKOFF_NS = 400_000_000
+
+
+def show(steps: list[Mark], mark: Mark) -> None:
+    """Add to the steps that a finding would name. An empty deque would take ten times the room."""
+    steps.append(mark)
+    del steps[:-STEPS_SHOWN]
 
 
 class WaitingClock:
@@ -35,9 +40,9 @@ class WaitingClock:
             self._still_ns += step.start_ns - self._end_ns - math.ceil(rules.pacing.seconds * 1e9)
             self._still_until_ns = step.start_ns
         self._end_ns = step.end_ns
-        if step.kind is Kind.MODEL:
+        if step.kind is MODEL:
             self._stand_still(step.start_ns, step.end_ns)
-        elif step.kind is Kind.TOOL and not rules.polls:
+        elif step.kind is TOOL and (self._refused[0] or step.guarded.waited) and not rules.polls:
             self._skip_limit(step)
         now_ns = step.end_ns - self._still_ns
         if step.guarded.retry_after:
@@ -54,8 +59,9 @@ class WaitingClock:
             self._stand_still(step.start_ns, min(step.end_ns, step.start_ns + int(step.guarded.waited * 1e9)))
 
     def _stand_still(self, start_ns: int, end_ns: int) -> None:
-        self._still_ns += max(0, end_ns - max(start_ns, self._still_until_ns))
-        self._still_until_ns = max(self._still_until_ns, end_ns)
+        if end_ns > (until_ns := self._still_until_ns):
+            self._still_ns += end_ns - (start_ns if start_ns > until_ns else until_ns)
+            self._still_until_ns = end_ns
 
 
 class Laps:
@@ -65,7 +71,7 @@ class Laps:
 
     def __init__(self, clock_ns: int, first: Mark | None = None) -> None:
         """`first` is the first lap, if it is to count as one."""
-        self.steps = deque([first] if first else [], maxlen=STEPS_SHOWN)
+        self.steps = [first] if first else []
         self.counted = self.total = len(self.steps)
         self._first_ns = self._last_ns = clock_ns
         self._wait_ns = self._shortest_ns = self._growths = 0
@@ -82,7 +88,7 @@ class Laps:
         counts = out_of_patience or not (paced or rules.polls)
         self.counted += counts
         self.total += 1
-        self.steps.append(mark)
+        show(self.steps, mark)
         self._last_ns = clock_ns
         return counts
 

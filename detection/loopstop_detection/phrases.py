@@ -23,6 +23,20 @@ GO_ROUND_AGAIN = (
     *("再次调用", "重新调用", "继续调用", "再调用", "重复调用", "继续搜索", "再次搜索", "重新搜索"),
     *("继续查询", "再次查询", "继续迭代", "推理提示"),
 )
+# Each of those that folds to ASCII holds one of these.
+_CLUES = (
+    "again",
+    "rch",
+    "continue",
+    "itera",
+    "itere",
+    "hint",
+    "calling",
+    "until",
+    "nouveau",
+    "encore",
+    "rappele",
+)
 
 COURTESIES = (
     *("thanks", "thank you", "you're welcome", "you are welcome", "appreciate", "glad to", "happy to help"),
@@ -46,6 +60,11 @@ COURTESIES = (
         "你也是",
     ),
 )
+
+
+def may_say_go_round_again(text: str) -> bool:
+    """A quick look at text that is not yet folded. False is sure."""
+    return not text.isascii() or any(map(text.lower().__contains__, _CLUES))
 
 
 def found_in(text: str, phrases: Iterable[str]) -> list[str]:

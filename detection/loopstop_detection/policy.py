@@ -1,8 +1,10 @@
 """A policy: rules, their overrides by service, agent and tool, and prices."""
 
 import difflib
+import math
 import tomllib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, get_args
 
@@ -20,6 +22,16 @@ class PolicyError(ValueError):
     """A policy that cannot be used. The message says why."""
 
 
+@dataclass(slots=True, frozen=True)
+class LowestLimits:
+    """The lowest that any rules of a policy allow. `calls` is of model calls or of tool calls."""
+
+    calls: float
+    same_tool: float
+    retries: float
+    depth: float
+
+
 class Policy(Rules):
     prices: dict[str, Price] = Field(default_factory=dict)
     services: dict[str, Rules] = Field(default_factory=dict)
@@ -28,6 +40,8 @@ class Policy(Rules):
 
     def rules(self, service: str = "", agent: str = "", tool: str = "") -> Rules:
         """The rules for one step. A tool's override beats an agent's, which beats a service's."""
+        if not self._has_overrides:
+            return self
         found = (self.services.get(service), self.agents.get(agent), self.tools.get(tool))
         if not any(found):
             return self
@@ -41,7 +55,7 @@ class Policy(Rules):
 
     def ledger(self, agent: str, tool: str) -> str:
         """Whose budgets a step counts against: a tool or an agent that was given its own, or else ""."""
-        if not self.tools and not self.agents:
+        if not self._has_overrides:
             return ""
         for name, override in (
             (f"tool {tool}", self.tools.get(tool)),
@@ -93,6 +107,23 @@ class Policy(Rules):
         """The switches under `guards` that are on for at least some step."""
         every = [self, *(one for kind in OVERRIDES for one in getattr(self, kind).values())]
         return frozenset(name for rules in every for name, value in rules.guards if value is True)
+
+    @cached_property
+    def lowest_limits(self) -> LowestLimits:
+        every = [self, *(one for kind in OVERRIDES for one in getattr(self, kind).values())]
+        tables = [table for rules in every for table in (rules.budgets.run, rules.budgets.session)]
+
+        def lowest(*keys: str) -> float:
+            limits = (getattr(table, key, None) for table in tables for key in keys)
+            return min((limit for limit in limits if limit is not None), default=math.inf)
+
+        return LowestLimits(
+            lowest("steps", "tool_calls"), lowest("same_tool"), lowest("retries"), lowest("depth")
+        )
+
+    @cached_property
+    def _has_overrides(self) -> bool:
+        return bool(self.services or self.agents or self.tools)
 
     @cached_property
     def _resolved(self) -> dict[tuple[str | None, ...], Rules]:

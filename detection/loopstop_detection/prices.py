@@ -14,10 +14,14 @@ _DEAREST = 1000
 _PUT_OFF = 256
 _HOUR_NS = 3600 * 10**9
 _UNPRICED_MODELS = 8
+_NONE: frozenset[str] = frozenset()
 _RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
 
+# From the dearest down: the input tokens past which a tier applies, and its rates.
+_Tiers = list[tuple[int, list[float | None]]]
 
-class _Charge(NamedTuple):
+
+class Charge(NamedTuple):
     model: str
     provider: str
     hour: int
@@ -26,30 +30,28 @@ class _Charge(NamedTuple):
     cache_read: int
     cache_write: int
 
+    @classmethod
+    def of(cls, step: Step, sent: int, said: int) -> "Charge":
+        hour = step.start_ns // _HOUR_NS
+        return cls(
+            step.model, step.provider, hour, sent, said, step.cache_read_tokens, step.cache_write_tokens
+        )
+
 
 class Spend:
     """A running total. The table takes megabytes, so it is not loaded until the answer could matter."""
 
+    __slots__ = ("_dollars", "_waiting", "_waiting_tokens", "prices", "unpriced")
+
     def __init__(self, prices: Mapping[str, Price]) -> None:
-        self.unpriced: set[str] = set()
+        self.unpriced = _NONE
         self.prices = prices
         self._dollars = 0.0
-        self._waiting: list[_Charge] = []
+        self._waiting: list[Charge] = []
         self._waiting_tokens = 0
 
-    def add(self, step: Step) -> None:
-        if not step.input_tokens and not step.output_tokens:
-            return
-        charge = _Charge(
-            *(step.model, step.provider, step.start_ns // _HOUR_NS),
-            *(
-                step.input_tokens or 0,
-                step.output_tokens or 0,
-                step.cache_read_tokens,
-                step.cache_write_tokens,
-            ),
-        )
-        if price := self._own_price(step.model):
+    def add(self, charge: Charge) -> None:
+        if self.prices and (price := self._own_price(charge.model)):
             self._dollars += _cost(charge, price.input, price.output, price.cache_read, price.cache_write)
             return
         self._waiting.append(charge)
@@ -71,10 +73,10 @@ class Spend:
     def total(self) -> float:
         """The cost of the calls that have a price. `unpriced` then names the models of the others."""
         for charge in self._waiting:
-            if listed := _listed(charge.model, charge.provider, charge.hour):
-                self._dollars += _cost(charge, *(_tier(rate, charge.input) for rate in listed))
+            if tiers := _listed(charge.model, charge.provider, charge.hour):
+                self._dollars += _cost(charge, *_rates(tiers, charge.input))
             elif len(self.unpriced) < _UNPRICED_MODELS:
-                self.unpriced.add(charge.model)
+                self.unpriced |= {charge.model}
         self._waiting, self._waiting_tokens = [], 0
         return self._dollars
 
@@ -84,7 +86,7 @@ class Spend:
         return self.prices[max(fitting, key=len)] if fitting else None
 
 
-def _cost(charge: _Charge, *rates: float | None) -> float:
+def _cost(charge: Charge, *rates: float | None) -> float:
     fresh, output, read, write = rates
     uncached = max(0, charge.input - charge.cache_read - charge.cache_write)
     return (
@@ -96,7 +98,7 @@ def _cost(charge: _Charge, *rates: float | None) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _listed(model: str, provider: str, hour: int) -> tuple[Any, ...] | None:
+def _listed(model: str, provider: str, hour: int) -> _Tiers | None:
     """The table's rates for a model at that hour. A look-up is slow, and arithmetic is not."""
     if not model or len(model) > 200:
         return None
@@ -109,8 +111,19 @@ def _listed(model: str, provider: str, hour: int) -> tuple[Any, ...] | None:
             price = genai_prices.calc_price(
                 genai_prices.Usage(), name, provider_id=provider_id, genai_request_timestamp=at
             ).model_price
-            return tuple(getattr(price, rate) for rate in _RATES)
+            rates = [getattr(price, rate) for rate in _RATES]
+            starts = {tier.start for rate in rates for tier in getattr(rate, "tiers", ())}
+            return [
+                (start, [_tier(rate, start + 1) for rate in rates]) for start in sorted({-1, *starts})[::-1]
+            ]
     return None
+
+
+def _rates(tiers: _Tiers, input_tokens: int) -> list[float | None]:
+    for start, rates in tiers[:-1]:
+        if input_tokens > start:
+            return rates
+    return tiers[-1][1]
 
 
 def _tier(rate: Any, input_tokens: int) -> float | None:

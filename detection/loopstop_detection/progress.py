@@ -8,9 +8,9 @@ from loopstop_detection.messages import History
 from loopstop_detection.novelty.memory import Memory
 from loopstop_detection.novelty.results import gist
 from loopstop_detection.pacing import Laps, WaitingClock
-from loopstop_detection.recent import Recent
+from loopstop_detection.recent import keep
 from loopstop_detection.rules import Rules
-from loopstop_detection.step import Kind, Step
+from loopstop_detection.step import MODEL, TOOL, Step
 from loopstop_detection.text import digest
 
 _SIGNATURES = 1024
@@ -26,6 +26,10 @@ class Novelty(Enum):
     REWORDED = auto()
     # A model call that asks for tools. They will tell.
     UNDECIDED = auto()
+
+
+# Plain names are faster, as with `Kind`.
+NEW, REPEATED, REWORDED, UNDECIDED = Novelty
 
 
 @dataclass(slots=True)
@@ -61,7 +65,7 @@ class BranchProgress:
         self._memory = Memory()
         self._clock = WaitingClock()
         # When each was last seen: by the waiting clock, by the real one, and in which attempt.
-        self._seen: Recent[int, tuple[int, int, str]] = Recent(_SIGNATURES)
+        self._seen: dict[int, tuple[int, int, str]] = {}
         self._last_progress: Mark | None = None
         self._attempt = ""
         self._end_ns = 0
@@ -72,22 +76,22 @@ class BranchProgress:
 
     def judge(self, step: Step, mark: Mark, attempt: str, rules: Rules) -> Standing:
         clock_ns = self._clock.after(step, rules)
-        if step.kind is Kind.MODEL:
+        if step.kind is MODEL:
             self._is_batch = bool(step.reply and len(step.reply.calls) > 1)
-        novelty, signature = (Novelty.NEW, None) if rules.exempt else self._classify(step)
+        novelty, signature = (NEW, None) if rules.exempt else self._classify(step)
         standing = Standing(novelty, signature, clock_ns, self._last_progress)
-        if novelty is Novelty.NEW:
+        if novelty is NEW:
             self.stall, self._last_progress = Stall(Laps(clock_ns)), mark
         if signature is not None:
             self._count(step, mark, attempt, rules, standing)
-        if novelty is not Novelty.UNDECIDED:
+        if novelty is not UNDECIDED:
             self._attempt, self._end_ns = attempt, step.end_ns
         return standing
 
     def pass_by(self, step: Step, mark: Mark, rules: Rules) -> Standing:
         """An aside is no attempt. It changes nothing, unless it reports real progress."""
         gained = (step.guarded.progress or 0) >= rules.detectors.low_progress.under
-        novelty = Novelty.NEW if gained else Novelty.UNDECIDED
+        novelty = NEW if gained else UNDECIDED
         standing = Standing(novelty, None, self._clock.after(step, rules), self._last_progress)
         if gained:
             self._last_progress = mark
@@ -98,25 +102,25 @@ class BranchProgress:
         self.stall = Stall(Laps(clock_ns))
 
     def _classify(self, step: Step) -> tuple[Novelty, int | None]:
-        if step.kind is Kind.MODEL:
+        if step.kind is MODEL:
             return self._classify_reply(step)
-        if step.kind is not Kind.TOOL:
+        if step.kind is not TOOL:
             # The team's detectors judge a hand-off that was made before.
             signature = handoff_signature(step) or 0
             new = not signature or signature not in self._seen
-            self._seen[signature] = (0, 0, "")
-            return Novelty.NEW if new else Novelty.UNDECIDED, None
+            keep(self._seen, signature, (0, 0, ""), _SIGNATURES)
+            return NEW if new else UNDECIDED, None
         if step.arguments is None or step.result is None:
-            return Novelty.NEW, None
+            return NEW, None
         if step.seal and not step.seal.signature:
-            return Novelty.NEW, None
+            return NEW, None
         step.signature = signature = (
             digest(step.seal.signature) if step.seal else self._memory.signature(step)
         )
         if signature in self._seen:
-            return Novelty.REPEATED, signature
+            return REPEATED, signature
         step.reworded = step.seal.reworded if step.seal else self._memory.is_rewording(step)
-        return Novelty.REWORDED if step.reworded else Novelty.NEW, signature
+        return REWORDED if step.reworded else NEW, signature
 
     def _classify_reply(self, step: Step) -> tuple[Novelty, int | None]:
         turn, earlier = step.turn, self._history
@@ -127,26 +131,26 @@ class BranchProgress:
         if again:
             prompt = self._question
         self._question = prompt or self._question
-        if not step.says or (step.reply and step.reply.calls):
-            return Novelty.UNDECIDED, None
+        if (step.reply and step.reply.calls) or not (says := step.says):
+            return UNDECIDED, None
         # The same answer to another question is news.
-        signature = digest("said", prompt, step.says, step.state)
+        signature = digest("said", prompt, says, step.state)
         if signature not in self._seen:
-            return Novelty.NEW, signature
+            return NEW, signature
         # One request sent many times is sampling. Only a conversation that moves on, or a graph
         # that comes round again, can repeat itself.
         moved_on = again or (turn and turn.last_reply and turn.history != earlier)
-        return (Novelty.REPEATED, signature) if moved_on else (Novelty.UNDECIDED, None)
+        return (REPEATED, signature) if moved_on else (UNDECIDED, None)
 
     def _count(self, step: Step, mark: Mark, attempt: str, rules: Rules, standing: Standing) -> None:
         assert standing.signature is not None
         stall, signature, clock_ns = self.stall, standing.signature, standing.clock_ns
         before = self._seen.get(signature)
-        self._seen[signature] = (clock_ns, step.end_ns, attempt)
+        keep(self._seen, signature, (clock_ns, step.end_ns, attempt), _SIGNATURES)
         if before and signature in stall.laps and _together(step, attempt, before[2], before[1]):
             return
-        put_off = standing.novelty is not Novelty.NEW and (step.failed or step.not_yet)
-        if step.kind is Kind.TOOL:
+        put_off = standing.novelty is not NEW and (step.failed or step.not_yet)
+        if step.kind is TOOL:
             if stall.running and signature == self._last_call:
                 stall.running.add(mark, clock_ns, rules, put_off)
             else:
@@ -157,7 +161,7 @@ class BranchProgress:
             patient = not stall.laps[signature].add(mark, clock_ns, rules, put_off)
         elif len(stall.laps) < _SIGNATURES:
             stall.laps[signature] = Laps(clock_ns, mark)
-        if standing.novelty is Novelty.NEW:
+        if standing.novelty is NEW:
             return
         if step.tool and len(stall.tools) < _TOOLS_NAMED:
             stall.tools[step.tool] = None
@@ -167,7 +171,7 @@ class BranchProgress:
                 standing.counted = stall.attempts.count(mark, clock_ns, rules, paced)
             else:
                 standing.counted = stall.attempts.add(mark, clock_ns, rules, put_off)
-            stall.reworded += standing.counted and standing.novelty is Novelty.REWORDED
+            stall.reworded += standing.counted and standing.novelty is REWORDED
             stall.batches += standing.counted and self._is_batch
 
 
@@ -176,16 +180,17 @@ class TeamProgress:
 
     def __init__(self) -> None:
         self._clock = WaitingClock()
-        self._seen: Recent[int, None] = Recent(_SIGNATURES)
+        self._seen: dict[int, None] = {}
         self._last_progress: Mark | None = None
         self._reply_unknown = False
 
     def judge(self, step: Step, mark: Mark, rules: Rules, in_branch: Standing) -> Standing:
-        if step.kind is Kind.MODEL:
-            self._reply_unknown = step.says is None
+        if step.kind is MODEL:
+            says = step.says
+            self._reply_unknown = says is None
             # Words around a tool call are no progress to a branch. Between agents, they may be the work.
-            signature, unknown = digest("said", step.says) if step.says else None, False
-        elif step.kind is Kind.TOOL:
+            signature, unknown = digest("said", says) if says else None, False
+        elif step.kind is TOOL:
             signature, unknown = in_branch.signature, in_branch.signature is None
         else:
             # A bare hand-off carries its message in the reply before it.
@@ -193,15 +198,15 @@ class TeamProgress:
             unheard = self._reply_unknown and step.says is None
             unknown = signature is None or (step.arguments == "{}" and unheard)
         if unknown or rules.exempt:
-            novelty = Novelty.NEW
+            novelty = NEW
         elif signature is None:
-            novelty = Novelty.UNDECIDED
+            novelty = UNDECIDED
         else:
-            old = signature in self._seen or in_branch.novelty is Novelty.REWORDED
-            novelty = Novelty.REPEATED if old else Novelty.NEW
-            self._seen[signature] = None
+            old = signature in self._seen or in_branch.novelty is REWORDED
+            novelty = REPEATED if old else NEW
+            keep(self._seen, signature, None, _SIGNATURES)
         standing = Standing(novelty, signature, self._clock.after(step, rules), self._last_progress)
-        if novelty is Novelty.NEW:
+        if novelty is NEW:
             self._last_progress = mark
         return standing
 

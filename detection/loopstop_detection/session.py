@@ -9,9 +9,9 @@ from loopstop_detection.findings import Finding
 from loopstop_detection.judging import Judge
 from loopstop_detection.ordering import Gap
 from loopstop_detection.policy import Policy
-from loopstop_detection.recent import Recent
+from loopstop_detection.recent import keep
 from loopstop_detection.runs import Prompts
-from loopstop_detection.step import ASIDES, CALLS, Kind, Step, as_tool_name
+from loopstop_detection.step import ASIDES, CALLS, HANDOFF, MODEL, TOOL, Step, as_tool_name
 from loopstop_detection.turns import Turns
 from loopstop_detection.twins import Twins
 
@@ -34,8 +34,8 @@ class Session:
         self._delegations = Delegations()
         self._turns = Turns()
         self._prompts = Prompts(policy.pacing.seconds)
-        self._runs: Recent[str, None] = Recent(_RUNS)
-        self._speakers: Recent[str, None] = Recent(_SPEAKERS)
+        self._runs: dict[str, None] = {}
+        self._speakers: dict[str, None] = {}
         self._end_ns = 0
         self._trace_id = ""
 
@@ -56,12 +56,12 @@ class Session:
             return self._tool_step(step)
         if step.kind not in CALLS:
             return []
-        if twin := self._twins.earlier_twin(step):
+        if not step.stamp and (twin := self._twins.earlier_twin(step)):
             if not twin.has_usage:
                 twin.has_usage = step.input_tokens is not None
                 self.judge.add_tokens(step, self.run)
             return []
-        findings = self._model_step(step) if step.kind is Kind.MODEL else self._tool_step(step)
+        findings = self._model_step(step) if step.kind is MODEL else self._tool_step(step)
         self._end_ns, self._trace_id = latest(self._end_ns, step.end_ns), step.trace_id
         return findings
 
@@ -86,7 +86,7 @@ class Session:
 
     def _model_step(self, step: Step) -> list[Finding]:
         branch = self._branches.of_model(step)
-        self._speakers[step.agent] = None
+        keep(self._speakers, step.agent, None, _SPEAKERS)
         # Our own library makes a span for every call, and its sequence numbers show any that are missing.
         findings = [] if step.stamp else self._catch_up(step, branch)
         delegation = self._delegations.taken_up(step, branch)
@@ -142,7 +142,7 @@ class Session:
             # Processes that share only a session's id each name a run of their own for one piece of work.
             if not delegated:
                 self.judge.forget_team()
-        self._runs[run] = None
+        keep(self._runs, run, None, _RUNS)
         if branch.run != run:
             branch.run = run
             self.judge.forget(branch)
@@ -150,11 +150,11 @@ class Session:
     def _judge(self, step: Step, branch: Branch) -> list[Finding]:
         if step.stamp:
             branch.depth = step.stamp.depth
-        if step.kind is Kind.HANDOFF:
+        if step.kind is HANDOFF:
             step, branch.holder = self._with_giver(step, branch.holder), step.target
-        if step.kind is Kind.TOOL:
+        if step.kind is TOOL:
             self.tool_calls_without_content += step.arguments is None or step.result is None
-        self.has_content |= step.says is not None or step.arguments is not None
+        self.has_content = self.has_content or step.says is not None or step.arguments is not None
         return self.judge.judge(step, branch)
 
     def _with_giver(self, handoff: Step, holder: str) -> Step:

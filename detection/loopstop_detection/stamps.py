@@ -21,7 +21,7 @@ STATE = "loopstop.state"
 MODE = "loopstop.mode"
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(slots=True)
 class Stamp:
     """Where a span belongs, as told by the process that made it.
 

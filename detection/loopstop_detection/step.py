@@ -1,7 +1,7 @@
 """A step: what one span means, whichever dialect it was written in."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from loopstop_detection.findings import Finding, Stop
@@ -40,6 +40,8 @@ class Kind(StrEnum):
     OTHER = "other"
 
 
+# In Python 3.11, `Kind.MODEL` takes ten times as long as a plain name, and each step asks dozens of times.
+MODEL, TOOL, HANDOFF, DELEGATION = Kind.MODEL, Kind.TOOL, Kind.HANDOFF, Kind.DELEGATION
 CALLS = frozenset({Kind.MODEL, Kind.TOOL, Kind.HANDOFF})
 # These are judged too, but count as no call.
 ASIDES = frozenset({Kind.UNRUN, Kind.PROGRESS})
@@ -105,6 +107,8 @@ class Step:
 
     finding: Finding | None = None
     stop: Stop | None = None
+    # The result that `failed` last read, and what it found.
+    _read: tuple[str | None, bool] = field(default=(None, False), init=False, repr=False, compare=False)
 
     @property
     def actor(self) -> str:
@@ -114,11 +118,20 @@ class Step:
     @property
     def says(self) -> str | None:
         """The words of a model's reply, or None if they were not captured."""
-        return None if self.reply is None or is_placeholder(self.reply.text) else self.reply.text.strip()
+        if self.reply is None:
+            return None
+        text = self.reply.text
+        return None if text and is_placeholder(text) else text.strip()
 
     @property
     def failed(self) -> bool:
-        return self.error or (self.seal.failed if self.seal else is_failure(self.result or ""))
+        if self.error:
+            return True
+        if self.seal:
+            return self.seal.failed
+        if self._read[0] is not self.result:
+            self._read = (self.result, is_failure(self.result or ""))
+        return self._read[1]
 
     @property
     def not_yet(self) -> bool:
@@ -142,7 +155,7 @@ class Step:
         """Make this a call of the named tool, which is a hand-off if it has a target or is named as one."""
         self.tool = name
         self.target = target or handoff_target(name)
-        self.kind = Kind.HANDOFF if self.target else Kind.TOOL
+        self.kind = HANDOFF if self.target else TOOL
 
     def implied(self) -> "Step":
         """A blank step by the same agent, just before this one, for work that left no span."""

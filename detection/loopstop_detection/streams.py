@@ -1,6 +1,5 @@
 """A streamed model call's span can stay open until the tools that it asked for have run."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -11,12 +10,12 @@ T = TypeVar("T")
 _OTHER_STEPS = 64
 
 
-def replies_first(items: Iterable[Step | T]) -> list[Step | T]:
+def replies_first(items: list[Step | T]) -> list[Step | T]:
     """These steps, which are in order of their ends, with each such model call moved before its tools."""
     kept: list[Step | T] = []
     for step in items:
         place = len(kept)
-        if isinstance(step, Step) and step.reply and step.reply.calls and not step.stamp:
+        if isinstance(step, Step) and step.reply and not step.stamp and kept and _overlap(kept[-1], step):
             asked, end_ns = {call.id for call in step.reply.calls if call.id}, step.end_ns
             for at in reversed(range(max(0, place - len(asked) - _OTHER_STEPS), place)):
                 other = kept[at]
@@ -27,6 +26,10 @@ def replies_first(items: Iterable[Step | T]) -> list[Step | T]:
             step = replace(step, end_ns=end_ns) if place < len(kept) else step
         kept.insert(place, step)
     return kept
+
+
+def _overlap(earlier: object, model: Step) -> bool:
+    return isinstance(earlier, Step) and earlier.end_ns >= model.start_ns
 
 
 def _ran_during(tool: Step, model: Step) -> bool:

@@ -13,7 +13,8 @@ SCRUBBED = "[Scrubbed due to "
 MAX_JSON_VALUES = 2_000_000
 _PLACEHOLDERS = frozenset({HIDDEN, "<REDACTED>", "[REDACTED]"})
 # orjson reads an integer past 64 bits as a float, which would make two long ids equal.
-_LONG_NUMBER = re.compile(r"\d{19}")
+_LONG_NUMBER = b"0" * 19
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -52,11 +53,12 @@ def _holds_too_much(text: str) -> bool:
 def canonical(value: object) -> str | None:
     """One spelling for one content, whatever its key order and spacing. None when it was not captured."""
     if isinstance(value, str):
-        if is_placeholder(value) or SCRUBBED in value:
+        if (len(value) < 16 and value in _PLACEHOLDERS) or _is_scrubbed(value):
             return None
         if not value.lstrip().startswith(("{", "[")):
             return value
-        parsed = _parse_leniently(value) if _LONG_NUMBER.search(value) else parse_json(value)
+        has_long_number = _LONG_NUMBER in value.encode("utf-8", "surrogatepass").translate(_DIGITS_AS_ZEROS)
+        parsed = _parse_leniently(value) if has_long_number else parse_json(value)
         if parsed is None:
             return value
         value = parsed
@@ -64,13 +66,18 @@ def canonical(value: object) -> str | None:
         return None
     try:
         text = orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
-        return None if SCRUBBED in text else text
+        return None if _is_scrubbed(text) else text
     except TypeError:
         pass
     try:
         return json.dumps(value, sort_keys=True, separators=(",", ":"), default=repr)
     except (TypeError, ValueError, RecursionError):
         return None
+
+
+def _is_scrubbed(text: str) -> bool:
+    # One character is found twenty times as fast as several.
+    return "[" in text and SCRUBBED in text
 
 
 def encodable(text: str) -> str:

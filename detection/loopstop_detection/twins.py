@@ -1,12 +1,12 @@
 """Two instrumentors on one call make two spans, one within the other. The call still happened once."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from loopstop_detection.step import CALLS, Kind, Step
-from loopstop_detection.text import canonical, digest
+from loopstop_detection.step import CALLS, MODEL, Step
+from loopstop_detection.text import canonical
 
 T = TypeVar("T")
 
@@ -16,46 +16,48 @@ _MOST_TWINS = 8
 
 @dataclass(slots=True)
 class Call:
-    """What is kept of a step to know its twin by. In `ids` and `signs`, None is not known."""
+    """What is kept of a step to know its twin by. In `ids` and `signs`, 0 is not known."""
 
     trace_id: str
     span_id: str
     parent_id: str
     process: int
-    instrumentors: frozenset[str]
+    instrumentors: tuple[str, ...]
     start_ns: int
     end_ns: int
     tool: str
     over_mcp: bool
     has_usage: bool
     # Twins never differ in one of these.
-    ids: tuple[int | None, ...]
+    ids: tuple[int, int]
     # Twins may differ in some of these, since each instrumentor spells content in its own way.
-    signs: tuple[int | None, ...]
+    signs: tuple[int, int, int]
 
     @classmethod
     def of(cls, step: Step) -> "Call":
-        calls = step.reply.calls if step.reply else ()
-        ids = (step.response_id, step.call_id or "".join(call.id for call in calls))
-        if step.kind is Kind.MODEL:
-            said = (step.says or "") + "".join(f"{call.name}{canonical(call.arguments)}" for call in calls)
-            usage = f"{step.input_tokens} {step.output_tokens}" if step.input_tokens else ""
-            signs = (said, usage, str(step.turn.history.whole) if step.turn else "")
+        # These never leave the process, so Python's own hash will do. That of "" is 0.
+        call_ids, said = "", step.says or ""
+        for call in step.reply.calls if step.reply else ():
+            call_ids += call.id
+            said += f"{call.name}{canonical(call.arguments)}"
+        if step.kind is MODEL:
+            usage = hash((step.input_tokens, step.output_tokens)) if step.input_tokens else 0
+            signs = (hash(said), usage, step.turn.history.whole if step.turn else 0)
         else:
-            signs = (step.arguments or "", step.result or "", "")
+            signs = (hash(step.arguments or ""), hash(step.result or ""), 0)
         return cls(
             step.trace_id,
             step.span_id,
             step.parent_id,
-            digest(step.service, step.process),
-            frozenset((step.instrumentor, *step.other_instrumentors)),
+            hash((step.service, step.process)),
+            (step.instrumentor, *step.other_instrumentors),
             step.start_ns,
             step.end_ns,
             step.tool,
             step.over_mcp,
-            has_usage=step.input_tokens is not None,
-            ids=tuple(digest(text) if text else None for text in ids),
-            signs=tuple(digest(text) if text else None for text in signs),
+            step.input_tokens is not None,
+            (hash(step.response_id), hash(step.call_id or call_ids)),
+            signs,
         )
 
     def is_child_of(self, outer: "Call") -> bool:
@@ -70,7 +72,7 @@ class Call:
         """Whether another instrumentor made this span meanwhile, and nothing says that it is another call."""
         if (self.tool, self.process) != (outer.tool, outer.process):
             return False
-        if self.instrumentors & outer.instrumentors:
+        if not set(self.instrumentors).isdisjoint(outer.instrumentors):
             return False
         if self.start_ns < outer.start_ns or self.end_ns > outer.end_ns:
             return False
@@ -80,30 +82,45 @@ class Call:
     def stand_for(self, outer: "Call") -> None:
         """Take the outer span's place, so that no other claims this one, but a third may wrap both."""
         self.parent_id, self.trace_id = outer.parent_id, outer.trace_id
-        self.instrumentors |= outer.instrumentors
+        self.note_instrumentors(outer)
+
+    def note_instrumentors(self, twin: "Call") -> None:
+        self.instrumentors = tuple({*self.instrumentors, *twin.instrumentors})
 
 
 class Twins:
     """Finds the twin of a step that was judged already, when the two did not arrive together."""
 
+    __slots__ = ("_instrumentor", "_parents", "_recent", "_several")
+
     def __init__(self) -> None:
-        self._recent: deque[Call] = deque(maxlen=_CANDIDATES)
+        self._recent: list[Call] = []
+        self._parents: list[str] = []
+        self._instrumentor = ""
+        self._several = False
 
     def earlier_twin(self, step: Step) -> Call | None:
         """The inner span of this same call, which ended first. With none, this step is remembered."""
-        if step.stamp:
-            return None
         call = Call.of(step)
-        at = _inner_twin(self._recent, call)
-        if at is None:
-            self._recent.append(call)
-            return None
-        self._recent[at].stand_for(call)
-        return self._recent[at]
+        self._several |= bool(self._recent) and step.instrumentor != self._instrumentor
+        self._instrumentor = step.instrumentor
+        # A twin is a child of this span, or is another instrumentor's.
+        at = _inner_twin(self._recent, call) if self._several or step.span_id in self._parents else None
+        if at is not None:
+            self._recent[at].stand_for(call)
+            self._parents[at] = call.parent_id
+            return self._recent[at]
+        if len(self._recent) == _CANDIDATES:
+            del self._recent[0], self._parents[0]
+        self._recent.append(call)
+        self._parents.append(call.parent_id)
+        return None
 
 
-def merged(items: Iterable[Step | T]) -> list[Step | T]:
+def merged(items: list[Step | T]) -> list[Step | T]:
     """These steps, which are in order, with each pair of twins as one step that holds what either knew."""
+    if not _may_hold_twins(items):
+        return items
     kept: list[Step | T] = []
     recent: deque[tuple[int, Step]] = deque(maxlen=_CANDIDATES)
     for step in items:
@@ -120,6 +137,17 @@ def merged(items: Iterable[Step | T]) -> list[Step | T]:
             kept[place] = both = _completed(step, inner)
             recent[within[at]] = (place, both)
     return kept
+
+
+def _may_hold_twins(items: Sequence[object]) -> bool:
+    instrumentors, parents = set(), set()
+    for step in items:
+        if isinstance(step, Step) and not step.stamp and step.kind in CALLS:
+            if step.span_id in parents:
+                return True
+            instrumentors.add(step.instrumentor)
+            parents.add(step.parent_id)
+    return len(instrumentors) > 1
 
 
 def _may_be_within(inner: Step, outer: Step) -> bool:
@@ -162,5 +190,5 @@ def _completed(outer: Step, inner: Step) -> Step:
     )
 
 
-def _compared(ours: Sequence[int | None], theirs: Sequence[int | None]) -> list[bool]:
-    return [a == b for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
+def _compared(ours: Sequence[int], theirs: Sequence[int]) -> list[bool]:
+    return [a == b for a, b in zip(ours, theirs, strict=True) if a and b]

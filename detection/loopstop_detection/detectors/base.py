@@ -1,15 +1,17 @@
 """What a detector is, and what it is shown."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from loopstop_detection.accounts import Accounts
 from loopstop_detection.findings import Mark
 from loopstop_detection.policy import Policy
 from loopstop_detection.progress import Stall, Standing
 from loopstop_detection.rules import Response, Rules
 from loopstop_detection.step import CALLS, Kind, Step
+from loopstop_detection.tension import tension
 from loopstop_detection.text import printable
 from loopstop_detection.usage import Streaks, Usage
 
@@ -34,9 +36,13 @@ class Judged:
     streaks: Streaks
     run_usage: Usage
     session_usage: Usage
-    # The account that a call of this tool, by this agent in this run, would count against.
-    usage_of: Callable[[str], Usage]
-    tension: float
+    accounts: Accounts
+    # The share that is gone of the run's or the session's nearest budget.
+    budget_used: float
+
+    @property
+    def tension(self) -> float:
+        return tension(self.stall.attempts.counted, self.streaks.outcomes.bit_count(), self.budget_used)
 
 
 @dataclass(slots=True)
@@ -65,13 +71,15 @@ class Detector(ABC):
     names_a_stall: ClassVar[bool] = False
     # The kinds of step that it is shown.
     sees: ClassVar[frozenset[Kind]] = CALLS | {Kind.DELEGATION}
+    # Whether it can do without the steps that neither repeat nor reword an earlier one, which are most.
+    only_stale: ClassVar[bool] = False
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
 
     @classmethod
-    def is_used_by(cls, policy: Policy) -> bool:
-        return cls.name in policy.detectors_in_use
+    def is_among(cls, in_use: frozenset[str]) -> bool:
+        return cls.name in in_use
 
     def action(self, rules: Rules) -> Response:
         action: Response = getattr(rules.detectors, self.name).action

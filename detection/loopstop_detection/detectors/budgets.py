@@ -1,17 +1,18 @@
 """The backstop, for work in which every step looks new."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from loopstop_detection.clocks import is_leap
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
 from loopstop_detection.policy import Policy
-from loopstop_detection.recent import Recent
+from loopstop_detection.recent import keep
 from loopstop_detection.rules import Response, Rules
 from loopstop_detection.step import Kind, handoff_target
 from loopstop_detection.usage import Usage
 
 _UNITS = {"steps": "model calls", "tool_calls": "tool calls", "seconds": "seconds", "tokens": "tokens"}
+_TOLD = 64
 
 # A budget's name, the sentence about it, and whether it is the whole session's.
 _Passed = tuple[str, str, bool]
@@ -30,17 +31,20 @@ class Budgets(Detector):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         # The run, or "" for the session, that the last step took past a limit with its answer.
-        self._spent: set[tuple[str, str]] = set()
-        self._told: Recent[tuple[str, str], None] = Recent(64)
+        self._spent: Collection[tuple[str, str]] = ()
+        self._told: dict[tuple[str, str], None] = {}
 
     @classmethod
-    def is_used_by(cls, policy: Policy) -> bool:
+    def is_among(cls, in_use: frozenset[str]) -> bool:
         return True
 
     def action(self, rules: Rules) -> Response:
         return rules.budgets.action
 
     def observe(self, judged: Judged) -> Detection | None:
+        if self._is_far_from_limits(judged):
+            self._spent = ()
+            return None
         passed = [*self._totals(judged), *self._tools_totals(judged), *self._streaks(judged)]
         if not passed:
             return None
@@ -48,19 +52,35 @@ class Budgets(Detector):
         name, message, whole_session = next(
             (p for p in passed if (judged.run, p[0]) not in self._told), passed[0]
         )
-        self._told[judged.run, name] = None
+        keep(self._told, (judged.run, name), None, _TOLD)
         return Detection(message, [judged.mark], f"budget_{name}", whole_session=whole_session)
+
+    def _is_far_from_limits(self, judged: Judged) -> bool:
+        """A quick answer for most steps: nothing is half used, and what comes next is less than a half."""
+        step, streaks = judged.step, judged.streaks
+        asked = len(step.reply.calls) if step.reply else 0
+        lowest = self.policy.lowest_limits
+        return (
+            judged.budget_used <= 0.5
+            and not step.guarded.proposed
+            and 2 * (asked + 1) <= lowest.calls
+            and streaks.uses < lowest.same_tool
+            and streaks.failures <= lowest.retries
+            and judged.depth <= lowest.depth
+            and not (asked and self.policy.tools)
+        )
 
     def _totals(self, judged: Judged) -> Iterator[_Passed]:
         budgets = judged.rules.budgets
-        spent_before, self._spent = self._spent, set()
+        spent: set[tuple[str, str]] = set()
+        spent_before, self._spent = self._spent, spent
         accounts = (("", judged.session_usage, budgets.session), (judged.run, judged.run_usage, budgets.run))
         for run, usage, limits in accounts:
             for name, used, limit in usage.against(limits):
                 if used + _asked_for(judged, name, self.policy, usage) <= limit:
                     continue
                 if name != "steps" and _is_answer(judged) and (run, name) not in spent_before:
-                    self._spent.add((run, name))
+                    spent.add((run, name))
                     continue
                 amount = _dollars(limit) if name == "dollars" else f"{limit:,.10g} {_UNITS[name]}"
                 owner = self.policy.ledger(judged.step.agent, judged.step.tool) or "the run"
@@ -78,7 +98,10 @@ class Budgets(Detector):
         own = Counter(call.name for call in step.reply.calls if self.policy.ledger("", call.name))
         for tool, asked in own.items():
             limit = self.policy.rules(step.service, step.agent, tool).budgets.run.tool_calls
-            if limit is not None and judged.usage_of(tool).tool_calls + asked > limit:
+            if (
+                limit is not None
+                and judged.accounts.of(judged.run, step.agent, tool).tool_calls + asked > limit
+            ):
                 yield "tool_calls", f"tool {listed([tool])} used up its budget of {limit:,} tool calls", False
 
     def _streaks(self, judged: Judged) -> Iterator[_Passed]:

@@ -1,11 +1,9 @@
 """Calls that come fast enough to use up a rate limit that others share."""
 
-from collections import deque
-
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
 from loopstop_detection.findings import Mark
 from loopstop_detection.policy import Policy
-from loopstop_detection.recent import Recent
+from loopstop_detection.recent import keep
 from loopstop_detection.step import Kind
 
 _MINUTE_NS = 60 * 10**9
@@ -20,19 +18,19 @@ class Burst(Detector):
 
     name = "burst"
     watches = "session"
+    sees = frozenset({Kind.TOOL})
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        self._calls: Recent[str, deque[tuple[int, Mark]]] = Recent(_TOOLS)
+        self._calls: dict[str, list[tuple[int, Mark]]] = {}
 
     def observe(self, judged: Judged) -> Detection | None:
         step, limit = judged.step, judged.rules.detectors.burst.calls_per_minute
-        if step.kind is not Kind.TOOL:
-            return None
-        calls = self._calls[step.tool] = self._calls.get(step.tool) or deque()
+        calls = self._calls.get(step.tool, [])
+        keep(self._calls, step.tool, calls, _TOOLS)
         calls.append((step.end_ns, judged.mark))
         while abs(step.end_ns - calls[0][0]) >= _MINUTE_NS:
-            calls.popleft()
+            del calls[0]
         if len(calls) <= limit:
             return None
         del self._calls[step.tool]

@@ -1,21 +1,21 @@
 """Agents that cannot stop being polite."""
 
-from collections import deque
-
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
 from loopstop_detection.findings import Mark
 from loopstop_detection.novelty.arguments import fields, strings
 from loopstop_detection.novelty.words import folded, words
-from loopstop_detection.pacing import STEPS_SHOWN
+from loopstop_detection.pacing import show
 from loopstop_detection.phrases import COURTESIES, found_in
 from loopstop_detection.policy import Policy
-from loopstop_detection.progress import Novelty
-from loopstop_detection.recent import Recent
+from loopstop_detection.progress import NEW
+from loopstop_detection.recent import keep
 from loopstop_detection.seals import MASK
-from loopstop_detection.step import Kind
+from loopstop_detection.step import DELEGATION, HANDOFF, MODEL, TOOL, Kind
 
 _LONGEST = 160
 _OTHER_WORDS = 4
+_AGENTS = 8
+_RUNS = 32
 
 
 class Courtesies(Detector):
@@ -32,24 +32,24 @@ class Courtesies(Detector):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self._count = 0
-        self._steps: deque[Mark] = deque(maxlen=STEPS_SHOWN)
-        self._agents: Recent[str, None] = Recent(8)
-        self._runs: Recent[str, None] = Recent(32)
+        self._steps: list[Mark] = []
+        self._agents: dict[str, None] = {}
+        self._runs: dict[str, None] = {}
         self._last_work: Mark | None = None
         self._reply: str | None = ""
         self._last_giver: tuple[str, Kind] | None = None
 
     def observe(self, judged: Judged) -> Detection | None:
         step = judged.step
-        if step.kind is Kind.MODEL:
-            self._reply = step.says and step.says[: _LONGEST + 1]
+        if step.kind is MODEL:
+            self._reply = (says := step.says) and says[: _LONGEST + 1]
             return None
-        if step.kind is Kind.TOOL:
-            if judged.in_team.novelty is Novelty.NEW:
+        if step.kind is TOOL:
+            if judged.in_team.novelty is NEW:
                 self._note_work(judged.mark)
             return None
         # One hop can show twice: as the giver's hand-off, and as the taker's prompt.
-        twice = step.kind is Kind.DELEGATION and self._last_giver == (step.actor, Kind.HANDOFF)
+        twice = step.kind is DELEGATION and self._last_giver == (step.actor, HANDOFF)
         self._last_giver = (step.actor, step.kind)
         if twice:
             return None
@@ -57,8 +57,9 @@ class Courtesies(Detector):
             self._note_work(judged.mark)
             return None
         self._count += 1
-        self._steps.append(judged.mark)
-        self._agents[step.actor] = self._runs[judged.run] = None
+        show(self._steps, judged.mark)
+        keep(self._agents, step.actor, None, _AGENTS)
+        keep(self._runs, judged.run, None, _RUNS)
         if self._count < judged.rules.detectors.courtesies.times or len(self._agents) < 2:
             return None
         message = f"{listed(sorted(self._agents))} exchanged {self._count} courtesies and did nothing else"
@@ -72,7 +73,7 @@ class Courtesies(Detector):
         said = list(strings(named))
         if len(said) < len(named):
             return False
-        if step.kind is Kind.HANDOFF and self._reply:
+        if step.kind is HANDOFF and self._reply:
             said.append(self._reply)
         text = folded(" ".join(dict.fromkeys(said)))
         if len(text) > _LONGEST or "?" in text or MASK in text or any(map(str.isdigit, text)):

@@ -13,6 +13,7 @@ class Cycle(Detector):
     name = "cycle"
     watches = "branch"
     names_a_stall = True
+    only_stale = True
 
     def observe(self, judged: Judged) -> Detection | None:
         stall, standing, limits = judged.stall, judged.in_branch, judged.rules.detectors.cycle

@@ -5,9 +5,9 @@ from collections import deque
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
 from loopstop_detection.pacing import Laps
 from loopstop_detection.policy import Policy
-from loopstop_detection.progress import Novelty
-from loopstop_detection.recent import Recent
-from loopstop_detection.step import Kind
+from loopstop_detection.progress import NEW
+from loopstop_detection.recent import keep
+from loopstop_detection.step import DELEGATION, HANDOFF
 
 _RUNS = 32
 _MESSAGES = 256
@@ -27,27 +27,27 @@ class Delegation(Detector):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         # Messages that were new in an unbroken run of hand-offs: a cycle's first lap.
-        self._first_lap: Recent[int, Laps] = Recent(_MESSAGES)
+        self._first_lap: dict[int, Laps] = {}
         self._messages: dict[int, Laps] = {}
         self._legs: dict[tuple[str, str], Laps] = {}
         # From giver to taker, for the legs that have been gone often enough.
         self._worn: dict[str, dict[str, Laps]] = {}
-        self._runs: Recent[str, None] = Recent(_RUNS)
+        self._runs: dict[str, None] = {}
 
     def observe(self, judged: Judged) -> Detection | None:
-        step, standing, limits = judged.step, judged.in_team, judged.rules.detectors.delegation
-        signature = standing.signature if step.kind in (Kind.HANDOFF, Kind.DELEGATION) else None
-        if standing.novelty is Novelty.NEW:
-            for since_progress in (self._messages, self._legs, self._worn, self._runs):
+        step, standing = judged.step, judged.in_team
+        signature = standing.signature if step.kind in (HANDOFF, DELEGATION) else None
+        if standing.novelty is NEW:
+            for since_progress in (self._messages, self._legs, self._worn, self._runs) if self._runs else ():
                 since_progress.clear()
             if signature is None:
                 self._first_lap.clear()
             else:
-                self._first_lap[signature] = Laps(standing.clock_ns, judged.mark)
+                keep(self._first_lap, signature, Laps(standing.clock_ns, judged.mark), _MESSAGES)
             return None
         if signature is None:
             return None
-        self._runs[judged.run] = None
+        keep(self._runs, judged.run, None, _RUNS)
         if signature not in self._messages:
             self._messages[signature] = self._first_lap.pop(signature, Laps(standing.clock_ns))
         same, leg = (
@@ -56,6 +56,7 @@ class Delegation(Detector):
         )
         for laps in (same, leg):
             laps.add(judged.mark, standing.clock_ns, judged.rules)
+        limits = judged.rules.detectors.delegation
         # Stock messages in a changing order are weaker evidence than one message, and take twice as long.
         if same.counted < limits.laps and leg.counted < 2 * limits.laps:
             return None

@@ -6,7 +6,7 @@ from loopstop_detection.clocks import latest
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
 from loopstop_detection.findings import Mark
 from loopstop_detection.policy import Policy
-from loopstop_detection.step import Kind, Step
+from loopstop_detection.step import DELEGATION, MODEL, TOOL, Step
 from loopstop_detection.text import parse_json
 
 _LONGEST_PARSED = 1 << 18
@@ -68,13 +68,13 @@ class FanOut(Detector):
 
 
 def _count(source: _Source, step: Step) -> tuple[int, str] | None:
-    if step.kind is Kind.DELEGATION:
+    if step.kind is DELEGATION:
         source.sub_agents += 1
         return source.sub_agents, "sub-agents"
-    if step.kind is Kind.MODEL and not (step.reply and step.reply.calls):
+    if step.kind is MODEL and not (step.reply and step.reply.calls):
         source.answers += 1
         return source.answers, "model calls"
-    if step.kind is Kind.TOOL and source.is_list:
+    if step.kind is TOOL and source.is_list:
         source.last_tool = step.tool
         source.tool_calls += 1
         return source.tool_calls, "tool calls"
@@ -83,7 +83,7 @@ def _count(source: _Source, step: Step) -> tuple[int, str] | None:
 
 def _items(result: str, enough: int) -> tuple[int, bool]:
     if not result.startswith(("[", "{")):
-        return result.count("\n") + 1, False
+        return result.count("\n") + 1 if "\n" in result else 1, False
     if len(result) > _LONGEST_PARSED:
         return max(result.count("},{"), result.count('","') // 8) + 1, True
     parsed = parse_json(result) if result.count(",") >= enough - 1 else None

@@ -8,11 +8,11 @@ from loopstop_detection.novelty.noise import without_noise
 from loopstop_detection.novelty.results import is_acknowledgement
 from loopstop_detection.novelty.words import folded, words
 from loopstop_detection.pacing import Laps
-from loopstop_detection.phrases import GO_ROUND_AGAIN, found_in
+from loopstop_detection.phrases import GO_ROUND_AGAIN, found_in, may_say_go_round_again
 from loopstop_detection.policy import Policy
-from loopstop_detection.progress import Novelty
+from loopstop_detection.progress import NEW
 from loopstop_detection.seals import MASK
-from loopstop_detection.step import Kind
+from loopstop_detection.step import TOOL
 
 _LONGEST_RESULT = 8192
 _WORDS = 4096
@@ -51,16 +51,20 @@ class Hint(Detector):
         self._chain: _Chain | None = None
 
     def observe(self, judged: Judged) -> Detection | None:
-        step, limits = judged.step, judged.rules.detectors.hint
+        step = judged.step
         if step.seal and any(MASK in (text or "") for text in (step.arguments, step.result)):
             # What a mask hides may be the news. The agent, which saw it, judges these.
             self._chain = None
             return None
-        readable = step.kind is Kind.TOOL and step.result and len(step.result) <= _LONGEST_RESULT
-        text = folded(step.result or "") if readable and step.arguments is not None else ""
-        phrases = found_in(text, (*GO_ROUND_AGAIN, *limits.phrases)) if text else []
+        readable = step.kind is TOOL and step.result and len(step.result) <= _LONGEST_RESULT
+        text, phrases = "", []
+        if readable and step.arguments is not None:
+            own = judged.rules.detectors.hint.phrases
+            if own or may_say_go_round_again(step.result or ""):
+                text = folded(step.result or "")
+                phrases = found_in(text, (*GO_ROUND_AGAIN, *own))
         if not phrases or _SHOWS_WORK.search(text):
-            if judged.in_branch.novelty is Novelty.NEW:
+            if judged.in_branch.novelty is NEW:
                 self._chain = None
             return None
 
@@ -77,7 +81,7 @@ class Hint(Detector):
         chain.attempt, chain.call, chain.last, chain.news = judged.attempt, call, said, said - chain.heard
         chain.heard |= said | asked
         # What this result adds may be real. Only the next call can show that it was one more instruction.
-        if chain.laps.counted - bool(chain.news) < limits.times:
+        if chain.laps.counted - bool(chain.news) < judged.rules.detectors.hint.times:
             return None
         message = (
             f'{listed([step.tool])} told the agent to go round again ("{listed([max(phrases, key=len)])}"), '

@@ -1,10 +1,8 @@
 """Knocking on a rate limit without backing off."""
 
-from collections import deque
-
 from loopstop_detection.detectors.base import Detection, Detector, Judged, listed
 from loopstop_detection.findings import Mark
-from loopstop_detection.pacing import STEPS_SHOWN
+from loopstop_detection.pacing import show
 from loopstop_detection.policy import Policy
 from loopstop_detection.step import Kind
 
@@ -27,7 +25,7 @@ class Refusals(Detector):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self._times = 0
-        self._steps: deque[Mark] = deque(maxlen=STEPS_SHOWN)
+        self._steps: list[Mark] = []
         self._last: tuple[str, tuple[str, str | None], int] | None = None
 
     def observe(self, judged: Judged) -> Detection | None:
@@ -46,7 +44,7 @@ class Refusals(Detector):
             self._times = 0
         if asked_again or spins or not self._times:
             self._times += 1
-            self._steps.append(judged.mark)
+            show(self._steps, judged.mark)
         if self._times < judged.rules.detectors.refusals.times:
             return None
         message = (

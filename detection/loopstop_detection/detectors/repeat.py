@@ -15,6 +15,7 @@ class Repeat(Detector):
     name = "repeat"
     watches = "branch"
     names_a_stall = True
+    only_stale = True
 
     def observe(self, judged: Judged) -> Detection | None:
         step, standing = judged.step, judged.in_branch

@@ -1,10 +1,8 @@
 """Failing again and again, mostly in ways seen before."""
 
-from collections import deque
-
 from loopstop_detection.detectors.base import Detection, Detector, Judged
 from loopstop_detection.findings import Mark
-from loopstop_detection.pacing import STEPS_SHOWN
+from loopstop_detection.pacing import show
 from loopstop_detection.policy import Policy
 from loopstop_detection.step import Kind
 
@@ -19,18 +17,17 @@ class Retry(Detector):
     name = "retry"
     watches = "branch"
     names_a_stall = True
+    sees = frozenset({Kind.TOOL})
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self._failures = self._stale = 0
-        self._steps: deque[Mark] = deque(maxlen=STEPS_SHOWN)
+        self._steps: list[Mark] = []
         self._last_success: Mark | None = None
         self._attempt = ""
 
     def observe(self, judged: Judged) -> Detection | None:
         step = judged.step
-        if step.kind is not Kind.TOOL:
-            return None
         if not step.failed:
             self._failures = self._stale = 0
             self._steps.clear()
@@ -39,7 +36,7 @@ class Retry(Detector):
         self._failures += not judged.attempt or judged.attempt != self._attempt
         self._stale += judged.in_branch.counted
         self._attempt = judged.attempt
-        self._steps.append(judged.mark)
+        show(self._steps, judged.mark)
         if self._failures < judged.rules.detectors.retry.failures or 2 * self._stale < self._failures:
             return None
         message = (

@@ -13,6 +13,7 @@ class Rewording(Detector):
     name = "rewording"
     watches = "branch"
     names_a_stall = True
+    only_stale = True
 
     def observe(self, judged: Judged) -> Detection | None:
         stall = judged.stall

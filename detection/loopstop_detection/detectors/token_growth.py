@@ -3,6 +3,7 @@
 from loopstop_detection.detectors.base import Detection, Detector, Judged
 from loopstop_detection.findings import Mark
 from loopstop_detection.policy import Policy
+from loopstop_detection.step import Kind
 
 
 class TokenGrowth(Detector):
@@ -14,6 +15,7 @@ class TokenGrowth(Detector):
 
     name = "token_growth"
     watches = "branch"
+    sees = frozenset({Kind.MODEL})
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)

@@ -43,8 +43,6 @@ FILLERS: tuple[Callable[[Span, Step], None], ...] = (
     genai.fill,
     agents_sdk.fill,
 )
-# Loopstop's library has judged its spans as these read them, and the server must agree with it.
-_STAMPED_DIALECTS: tuple[Dialect, ...] = (genai.read, openinference.read)
 
 _MAX_SEQUENCE, _MAX_DEPTH = 2**40, 10_000
 _SESSION_KEYS = (
@@ -58,37 +56,39 @@ _SESSION_KEYS = (
 
 def read_step(span: Span) -> Step:
     attributes, resource = span.attributes, span.resource
-    step = Step(
-        span.trace_id,
-        span.span_id,
-        span.parent_id,
-        start_ns=min(span.start_ns or span.end_ns, span.end_ns or span.start_ns),
-        end_ns=span.end_ns or span.start_ns,
-        error=span.error,
-        service=name(resource, "service.name"),
-        version=name(resource, "service.version"),
-        process=name(resource, "service.instance.id", "process.pid", "host.name"),
-        instrumentor=span.scope,
-        # Identity is read from every span: often only a root or an HTTP span carries it.
-        session=name(attributes, *_SESSION_KEYS),
-        user=name(attributes, stamps.USER, "enduser.id", "ai.telemetry.metadata.userId"),
-        agent=name(attributes, stamps.AGENT, "agent.name"),
-        state=name(attributes, stamps.STATE),
-    )
+    start_ns, end_ns = span.start_ns or span.end_ns, span.end_ns or span.start_ns
+    step = Step(span.trace_id, span.span_id, span.parent_id, min(start_ns, end_ns), end_ns)
+    step.error, step.instrumentor = span.error, span.scope
+    step.service = name(resource, "service.name")
+    step.version = name(resource, "service.version")
+    step.process = name(resource, "service.instance.id", "process.pid", "host.name")
+    # Identity is read from every span: often only a root or an HTTP span carries it.
+    step.session = name(attributes, *_SESSION_KEYS)
+    step.user = name(attributes, stamps.USER, "enduser.id", "ai.telemetry.metadata.userId")
+    step.agent = name(attributes, stamps.AGENT, "agent.name")
+    step.state = name(attributes, stamps.STATE)
     if stamps.STREAM in attributes:
         _read_stamps(span, step)
-    # Content that is nested too deeply to read is left unknown.
-    with suppress(RecursionError):
+    try:
         if step.stamp:
-            any(read(span, step) for read in _STAMPED_DIALECTS)
-            guards.fill(span, step)
+            _read_own(span, step)
         else:
             _read_foreign(span, step)
         if step.tool:
             langchain.unwrap(step)
+    except RecursionError:
+        # Content that is nested too deeply to read is left unknown.
+        pass
     if step.end_ns - step.start_ns > LEAP_NS and step.kind not in (Kind.AGENT, Kind.OTHER):
         step.start_ns = step.end_ns
     return step
+
+
+def _read_own(span: Span, step: Step) -> None:
+    # Loopstop's library has judged its spans as these read them, and the server must agree with it.
+    if not genai.read(span, step):
+        openinference.read(span, step)
+    guards.fill(span, step)
 
 
 def _read_foreign(span: Span, step: Step) -> None:
@@ -97,9 +97,11 @@ def _read_foreign(span: Span, step: Step) -> None:
     # Logfire sends a copy of each span as it starts.
     if span.attributes.get("logfire.span_type") == "pending_span":
         return
-    if any(read(span, step) for read in DIALECTS):
-        for fill in FILLERS:
-            fill(span, step)
+    for read in DIALECTS:
+        if read(span, step):
+            for fill in FILLERS:
+                fill(span, step)
+            return
 
 
 def _read_stamps(span: Span, step: Step) -> None:
@@ -111,7 +113,7 @@ def _read_stamps(span: Span, step: Step) -> None:
     step.stamp = stamps.Stamp(
         run=run,
         branch=name(attributes, stamps.BRANCH),
-        agent_path=tuple(map(str, path)) if isinstance(path, list | tuple) else (),
+        agent_path=tuple(map(str, path)) if isinstance(path, (list, tuple)) else (),
         stream=name(attributes, stamps.STREAM),
         sequence=sequence,
         depth=count(attributes, stamps.DEPTH, most=_MAX_DEPTH) or 0,
@@ -119,6 +121,8 @@ def _read_stamps(span: Span, step: Step) -> None:
         again=attributes.get(stamps.AGAIN) is True,
     )
     step.seal = read_seal(attributes)
+    if stamps.FINDING not in attributes and stamps.STOP not in attributes:
+        return
     # A record that cannot be read is still a span, and still holds its place in the sequence.
     with suppress(ValidationError):
         if finding := text(attributes, stamps.FINDING):

@@ -22,4 +22,4 @@ def read(span: Span, step: Step) -> bool:
 
 def fill(span: Span, step: Step) -> None:
     """In this SDK, one agent follows another within a run only by a hand-off."""
-    step.takes_turns = step.kind is Kind.AGENT and span.scope.endswith("openai_agents")
+    step.takes_turns = span.scope.endswith("openai_agents") and step.kind is Kind.AGENT

@@ -10,15 +10,21 @@ from loopstop_detection.text import HIDDEN, canonical, digest, encodable, is_pla
 MAX_TOKENS = 20_000_000
 # A name is kept with a live session, and a session's is stored with each span of its trace.
 LONGEST_NAME = 2000
+# Asking whether something is a Mapping is slow, and nearly all are dicts.
+MAPPINGS = (dict, Mapping)
 
 
 def name(attributes: Attributes, *keys: str) -> str:
     """The first of these attributes that can serve as a name or id."""
     for key in keys:
-        value = attributes.get(key)
+        if key not in attributes:
+            continue
+        value = attributes[key]
         if isinstance(value, str):
             if value:
-                return encodable(value if len(value) <= LONGEST_NAME else _shortened(value))
+                if len(value) > LONGEST_NAME:
+                    value = _shortened(value)
+                return value if value.isascii() else encodable(value)
         elif isinstance(value, int) and not isinstance(value, bool):
             return str(value)
     return ""
@@ -36,7 +42,11 @@ def text(attributes: Attributes, key: str) -> str:
 def count(attributes: Attributes, *keys: str, most: int = MAX_TOKENS) -> int | None:
     """The first of these attributes that is a plausible count."""
     for key in keys:
-        value = attributes.get(key)
+        if key not in attributes:
+            continue
+        value = attributes[key]
+        if type(value) is int and 0 <= value <= most:
+            return value
         if isinstance(value, str) and value.isdecimal() and len(value) < 16:
             value = int(value)
         if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= most:
@@ -48,14 +58,16 @@ def record(value: object) -> Mapping[str, Any]:
     """An object that came either structured or as JSON text. Anything else is an empty one."""
     if isinstance(value, str):
         value = parse_json(value)
-    return value if isinstance(value, Mapping) else {}
+    return value if isinstance(value, MAPPINGS) else {}
 
 
 def records(value: object) -> list[Mapping[str, Any]]:
     """The objects in a list that came either structured or as JSON text."""
     if isinstance(value, str):
         value = parse_json(value)
-    return [item for item in value if isinstance(item, Mapping)] if isinstance(value, list | tuple) else []
+    if not isinstance(value, (list, tuple)):
+        return []
+    return [item for item in value if isinstance(item, MAPPINGS)]
 
 
 def numbered(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
@@ -72,8 +84,12 @@ def numbered(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
 
 def words(parts: Iterable[object]) -> str:
     """A message's text, which is hidden as a whole if any part of it is absent or hidden."""
-    texts = [HIDDEN if part is None else str(part) for part in parts]
-    return HIDDEN if any(map(is_placeholder, texts)) else "".join(texts)
+    texts = []
+    for part in parts:
+        if part is None or is_placeholder(text := str(part)):
+            return HIDDEN
+        texts.append(text)
+    return "".join(texts)
 
 
 def media(part: object) -> str:

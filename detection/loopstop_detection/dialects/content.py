@@ -62,6 +62,8 @@ def tool_call(source: Mapping[str, Any]) -> ToolCall:
 
 def plain(result: object) -> object:
     """A tool's result without the wrapping that says it is text, which would hide an error or a hint."""
+    if isinstance(result, str) and not result.startswith("[{"):
+        return result
     if isinstance(result, Mapping) and result.keys() == {"type", "value"}:
         return result["value"]
     blocks = _blocks(result)

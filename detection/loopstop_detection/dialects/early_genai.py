@@ -7,7 +7,7 @@ from loopstop_detection.dialects.attributes import name, numbered
 from loopstop_detection.dialects.content import converse, message, messages
 from loopstop_detection.messages import Message
 from loopstop_detection.span import Span
-from loopstop_detection.step import Kind, Step
+from loopstop_detection.step import MODEL, Step
 
 # A span with one of these says what it is, or is an agent's, which repeats the usage of its model calls.
 _NOT_A_MODEL_CALL = (
@@ -38,7 +38,10 @@ def read(span: Span, step: Step) -> bool:
 
 def fill(span: Span, step: Step) -> None:
     """Read messages under the old names, which also come on spans that do name their operation."""
-    if step.kind is not Kind.MODEL or (step.turn and step.reply):
+    if step.kind is not MODEL or (step.turn and step.reply):
+        return
+    keys = " ".join(span.attributes)
+    if "gen_ai.prompt" not in keys and "gen_ai.completion" not in keys:
         return
     if span.cut_short and "gen_ai.prompt.0.role" in span.attributes:
         # The attribute limit took the history's end, and what is left would pass for an earlier request.

@@ -14,6 +14,8 @@ _ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assista
 
 def fill(span: Span, step: Step) -> None:
     """Add the content that the span's attributes did not give."""
+    if not span.events and "events" not in span.attributes:
+        return
     if step.kind is Kind.MODEL and not (step.turn and step.reply):
         sent: list[Message] = []
         said: list[Message] = []

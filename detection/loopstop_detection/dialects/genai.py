@@ -7,7 +7,7 @@ from loopstop_detection.dialects.attributes import count, media, name, records, 
 from loopstop_detection.dialects.content import plain, unquoted
 from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn, first_reply
 from loopstop_detection.span import Span
-from loopstop_detection.step import Kind, Step
+from loopstop_detection.step import MODEL, Kind, Step
 from loopstop_detection.text import HIDDEN, canonical
 
 _MODEL_OPERATIONS = frozenset({"chat", "generate_content", "text_completion"})
@@ -42,14 +42,15 @@ def fill(span: Span, step: Step) -> None:
     if step.arguments is None:
         step.arguments = canonical(attributes.get("tool_arguments"))
     result = attributes.get("tool_response") if step.result is None else step.result
-    step.result = canonical(plain(unquoted(result)))
+    if (bare := plain(unquoted(result))) is not step.result:
+        step.result = canonical(bare)
     step.error |= name(attributes, "gen_ai.tool.status") == "error"
     step.over_mcp = "mcp.method.name" in attributes
 
 
 def read_model(span: Span, step: Step) -> None:
     attributes = span.attributes
-    step.kind = Kind.MODEL
+    step.kind = MODEL
     step.model = name(attributes, "gen_ai.response.model", "gen_ai.request.model")
     step.input_tokens = count(attributes, "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens")
     step.output_tokens = count(attributes, "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens")

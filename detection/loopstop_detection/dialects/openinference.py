@@ -7,7 +7,7 @@ from loopstop_detection.dialects.attributes import count, media, name, numbered,
 from loopstop_detection.dialects.content import converse, messages
 from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn, first_reply
 from loopstop_detection.span import Span
-from loopstop_detection.step import Kind, Step
+from loopstop_detection.step import MODEL, Kind, Step
 from loopstop_detection.text import canonical
 
 _AGENTS_SDK_HANDOFF = "handoff to "
@@ -18,7 +18,7 @@ def read(span: Span, step: Step) -> bool:
     attributes = span.attributes
     match name(attributes, "openinference.span.kind").upper():
         case "LLM":
-            step.kind = Kind.MODEL
+            step.kind = MODEL
             step.model = name(attributes, "llm.model_name")
             step.input_tokens = count(attributes, "llm.token_count.prompt")
             step.output_tokens = count(attributes, "llm.token_count.completion")
@@ -49,7 +49,7 @@ def read(span: Span, step: Step) -> bool:
 def fill(span: Span, step: Step) -> None:
     """Make up for the attribute limit, which flattened messages pass after a dozen calls."""
     attributes = span.attributes
-    if step.kind is not Kind.MODEL or "openinference.span.kind" not in attributes:
+    if step.kind is not MODEL or "openinference.span.kind" not in attributes:
         return
     output = text(attributes, "output.value")
     if not step.response_id and (found := _RESPONSE_ID.search(output)):

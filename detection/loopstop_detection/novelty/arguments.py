@@ -73,6 +73,7 @@ _PADDING = frozenset(
 )
 
 Fields = dict[str, Any]
+_PLAIN = frozenset({str, int, float, bool, list})
 
 
 def without_nonces(arguments: str, is_made_up: Callable[[str], bool]) -> str:
@@ -102,6 +103,8 @@ def fields(arguments: str) -> Fields:
     parsed = parse_json(arguments) if arguments.startswith("{") else None
     if not isinstance(parsed, dict):
         return {"": arguments}
+    if _PLAIN.issuperset(map(type, parsed.values())):
+        return parsed
     flat: Fields = {}
     for key, value in parsed.items():
         flat |= {f"{key}/{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}

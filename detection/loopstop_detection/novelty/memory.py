@@ -1,10 +1,9 @@
 """What one branch has asked and been told, and whether the next call adds to it."""
 
-from collections import deque
 from dataclasses import dataclass
 
 from loopstop_detection.novelty import arguments, results
-from loopstop_detection.recent import Recent
+from loopstop_detection.recent import keep
 from loopstop_detection.step import Step
 from loopstop_detection.text import digest
 
@@ -35,14 +34,14 @@ class Memory:
     def __init__(self) -> None:
         # Most calls are never made again, and looking for noise is slow. So a long result waits here, and is
         # compared only when its call comes back.
-        self._waiting: Recent[int, tuple[int, str, bool]] = Recent(_CALLS)
-        self._asked: Recent[int, None] = Recent(_REMEMBERED)
-        self._signatures: Recent[tuple[int, int], int] = Recent(_REMEMBERED)
-        self._calls: deque[_Call] = deque(maxlen=_CALLS)
-        self._heard: Recent[int, None] = Recent(_REMEMBERED)
+        self._waiting: dict[int, tuple[int, str, bool]] = {}
+        self._asked: dict[int, None] = {}
+        self._signatures: dict[tuple[int, int], int] = {}
+        self._calls: list[_Call] = []
+        self._heard: dict[int, None] = {}
         self._prompt = ""
         # The latest answers. A value that stands in one of them, or in the prompt, was not made up.
-        self._told: deque[str] = deque(maxlen=2)
+        self._told: tuple[str, ...] = ()
         self._acts_on_requests = False
 
     def note_prompt(self, prompt: str) -> None:
@@ -55,21 +54,26 @@ class Memory:
         call = digest(
             "tool", step.tool, arguments.without_nonces(step.arguments, self._is_made_up), step.state
         )
-        sends = arguments.sends_something(step.tool, step.arguments)
         if len(step.result) < _LONG_RESULT:
+            sends = arguments.sends_something(step.tool, step.arguments)
             return digest(str(call), str(results.gist(step.result, step.failed, sends)))
         exact = digest(str(call), step.result)
         if known := self._signatures.get((call, exact)):
             return known
         first_time = call not in self._asked
-        self._asked[call] = None
+        keep(self._asked, call, None, _REMEMBERED)
         if first_time and len(step.result) <= _KEPT_CHARACTERS:
-            self._waiting[call] = (exact, step.result, step.failed)
+            keep(self._waiting, call, (exact, step.result, step.failed), _CALLS)
             return exact
+        sends = arguments.sends_something(step.tool, step.arguments)
         if earlier := self._waiting.pop(call, None):
-            self._signatures[call, results.gist(earlier[1], earlier[2], sends)] = earlier[0]
+            keep(
+                self._signatures, (call, results.gist(earlier[1], earlier[2], sends)), earlier[0], _REMEMBERED
+            )
         key = (call, results.gist(step.result, step.failed, sends))
-        self._signatures[key] = self._signatures[call, exact] = signature = self._signatures.get(key, exact)
+        signature = self._signatures.get(key, exact)
+        keep(self._signatures, key, signature, _REMEMBERED)
+        keep(self._signatures, (call, exact), signature, _REMEMBERED)
         return signature
 
     def is_rewording(self, step: Step) -> bool:
@@ -85,21 +89,23 @@ class Memory:
         old = self._heard_before(call, text, result)
         reworded = old and self._asks_the_same(call, result)
         self._calls.append(call)
+        del self._calls[:-_CALLS]
         if not old and not failed and not result.blank and (long or not results.is_acknowledgement(text)):
-            self._told.append(text[:_KEPT_CHARACTERS])
+            self._told = (*self._told[-1:], text[:_KEPT_CHARACTERS])
         return reworded
 
     def _heard_before(self, call: _Call, text: str, result: _Result) -> bool:
         # "Nothing found for X" is the same answer for every X.
         unechoed = text
-        for value in arguments.strings(call.fields) if len(text) <= _KEPT_CHARACTERS else ():
-            unechoed = unechoed.replace(value, "") if len(value) > 3 else unechoed
+        for value in call.fields.values() if len(text) <= _KEPT_CHARACTERS else ():
+            if isinstance(value, str) and len(value) > 3:
+                unechoed = unechoed.replace(value, "")
         whole = call.outcome if unechoed == text else _outcome(unechoed, result)
         passages = results.passages(unechoed) if result.answer else []
         result.documents = len(passages)
-        heard = whole in self._heard or bool(passages and all(one in self._heard for one in passages))
+        heard = whole in self._heard or bool(passages and all(map(self._heard.__contains__, passages)))
         for one in (*passages, whole):
-            self._heard[one] = None
+            keep(self._heard, one, None, _REMEMBERED)
         return heard
 
     def _asks_the_same(self, call: _Call, result: _Result) -> bool:

@@ -14,7 +14,6 @@ _LONGEST_SPLIT = 32_768
 # What a list puts around a document: its rank, its score and their punctuation.
 _TRIMMINGS = "0123456789.-*#[]():,、 "
 
-_PIECE_END = re.compile(r'"|\n|\\n')
 _FAILURE = re.compile(
     r"\W{0,4}(?:\w{0,40}(?:error|exception)|traceback|failed|fatal|erreur|échec|错误|失败)(?![a-z_])"
     r"(?!\W{0,3}(?:null|none|false|0|\"\"|\[\]|\{\}))",
@@ -30,11 +29,28 @@ _BLANK = re.compile(
     r"|\bno (?:\w+ ){0,2}(?:results?|match(?:es)?|hits?|found|data)\b|\b0 (?:results|matches|hits)\b"
     r"|aucun|introuvable|未找到|没有找到|没有结果|无结果|見つかり|ไม่พบ"
 )
-_ACKNOWLEDGEMENT = re.compile(
-    r"\b(?:ok|sent|queued|accepted|created|saved|posted|delivered|submitted|added|updated|deleted|removed"
-    r"|recorded|logged|noted|applied|scheduled|closed|success|successful|successfully|succeeded|passed|receipt"
-    r"|envoyée?|créée?|enregistrée?|ajoutée?|succès)\b|成功|已(?:发送|创建|保存|提交|添加|受理)|しました"
+# What ASCII text has to hold for that pattern to match. Looking for these is ten times as fast.
+_BLANK_CLUES = (
+    "found",
+    "no ",
+    '":[]',
+    "not find",
+    "0 results",
+    "0 matches",
+    "0 hits",
+    "aucun",
+    "introuvable",
 )
+_DONE = (
+    "ok|sent|queued|accepted|created|saved|posted|delivered|submitted|added|updated|deleted|removed"
+    "|recorded|logged|noted|applied|scheduled|closed|success|successful|successfully|succeeded|passed|receipt"
+)
+_ACKNOWLEDGEMENT = re.compile(
+    rf"\b(?:{_DONE}|envoyée?|créée?|enregistrée?|ajoutée?|succès)\b"
+    r"|成功|已(?:发送|创建|保存|提交|添加|受理)|しました"
+)
+_DONE_WORDS = frozenset(_DONE.encode().split(b"|"))
+_ONLY_WORDS = re.sub(rb"\W", b" ", bytes(range(256)))
 
 
 def is_failure(result: str) -> bool:
@@ -44,7 +60,10 @@ def is_failure(result: str) -> bool:
 
 def is_blank(result: str) -> bool:
     """Whether this says that nothing was found."""
-    return result in ("[]", "{}") or bool(_BLANK.search(result[:_OPENING].lower()))
+    opening = result[:_OPENING].lower()
+    if opening.isascii() and not any(map(opening.__contains__, _BLANK_CLUES)):
+        return result in ("[]", "{}")
+    return bool(_BLANK.search(opening))
 
 
 def is_not_yet(result: str) -> bool:
@@ -54,7 +73,10 @@ def is_not_yet(result: str) -> bool:
 
 def is_acknowledgement(result: str) -> bool:
     """Whether this says that something was done."""
-    return bool(_ACKNOWLEDGEMENT.search(result[:_OPENING].lower()))
+    opening = result[:_OPENING].lower()
+    if opening.isascii():
+        return not _DONE_WORDS.isdisjoint(opening.encode().translate(_ONLY_WORDS).split())
+    return bool(_ACKNOWLEDGEMENT.search(opening))
 
 
 def gist(result: str, failed: bool, sends: bool | None = None) -> int:
@@ -79,7 +101,11 @@ def passages(result: str) -> list[int]:
 
 
 def _pieces(result: str) -> list[str]:
-    return _PIECE_END.split(result) if _PASSAGE <= len(result) <= _LONGEST_SPLIT else []
+    if not _PASSAGE <= len(result) <= _LONGEST_SPLIT:
+        return []
+    if "\\" in result:
+        result = result.replace("\\n", '"')
+    return result.replace("\n", '"').split('"')
 
 
 def _passages(pieces: list[str], least_characters: float) -> list[str]:
