@@ -31,6 +31,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from serving import prepare, server
 from workload import as_protobuf
 
+from loopstop_processor.store import schema
 from loopstop_processor.store.database import Database
 
 _TIMES = 10
@@ -58,12 +59,12 @@ _FILL = (
     f"INSERT INTO aliases {_EACH_SESSION} SELECT trace, id, at {_SESSIONS}",
     f"""INSERT INTO findings {_EACH_SESSION}
     SELECT id, trace, 'repeat', 'kill', {{finding:String}}, at {_LOOPED}""",
-    f"""INSERT INTO examinations {_EACH_SESSION}
+)
+_FILL_LOOPS = f"""INSERT INTO examinations {_EACH_SESSION}
     SELECT id, at, 20, 1, [(
         leftPad(toString(fault), 16, '0'), 'agent repeats search', repeat('From step 3, search ran. ', 6),
         'repeat', 'kill', service, toString(toWeek(at)), at, true, 10, n % 9000, n % 9000 / 1e5
-    )], at {_LOOPED}""",
-)
+    )], at {_LOOPED}"""
 _FINDING = {
     "id": "f",
     "detector": "repeat",
@@ -93,15 +94,15 @@ _LONG = ("/session?id=long", "/api/v1/postmortems/long")
 
 def fill(data: Path, total: int) -> None:
     """In a process of its own, since the embedded engine holds its folder until then."""
-    database = Database(data / "clickhouse")
+    client = Database(data / "clickhouse").create()
     values = {"sessions": total // 20, "finding": orjson.dumps(_FINDING).decode()}
-    client, _ = database.open()
+    schema.migrate(client, to=1)
     for statement in _FILL:
         client.command(statement, values)
-    client.command("DELETE FROM migrations WHERE number > 1")
     began = time.perf_counter()
-    database.open()
+    schema.migrate(client)
     took = time.perf_counter() - began
+    client.command(_FILL_LOOPS, values)
     ((stored, sessions),) = client.query("SELECT sum(spans), count() FROM sessions FINAL").result_rows
     print(f"{stored:,} spans in {sessions:,} sessions. The migration took {took:.1f} s.", flush=True)
 
