@@ -18,11 +18,12 @@ from loopstop_detection.dialects import (
     openllmetry,
     vercel,
 )
-from loopstop_detection.dialects.attributes import count, name, text
+from loopstop_detection.dialects.attributes import count, name
 from loopstop_detection.findings import Finding, Stop
 from loopstop_detection.seals import read_seal
 from loopstop_detection.span import Span
 from loopstop_detection.step import Kind, Step
+from loopstop_detection.text import digest
 
 Dialect = Callable[[Span, Step], bool]
 
@@ -44,6 +45,8 @@ FILLERS: tuple[Callable[[Span, Step], None], ...] = (
     agents_sdk.fill,
 )
 
+# Names are kept with live sessions, and a session's is stored with each span of its trace.
+LONGEST_NAME = 2000
 _MAX_SEQUENCE, _MAX_DEPTH = 2**40, 10_000
 _SESSION_KEYS = (
     stamps.SESSION,
@@ -81,7 +84,17 @@ def read_step(span: Span) -> Step:
         pass
     if step.end_ns - step.start_ns > LEAP_NS and step.kind not in (Kind.AGENT, Kind.OTHER):
         step.start_ns = step.end_ns
+    if len(step.session) + len(step.user) + len(step.agent) + len(step.service) > LONGEST_NAME:
+        step.session, step.user, step.agent, step.service = map(
+            _shortened, (step.session, step.user, step.agent, step.service)
+        )
     return step
+
+
+def _shortened(long_name: str) -> str:
+    if len(long_name) <= LONGEST_NAME:
+        return long_name
+    return f"{long_name[: LONGEST_NAME - 17]}…{digest(long_name):016x}"
 
 
 def _read_own(span: Span, step: Step) -> None:
@@ -125,7 +138,7 @@ def _read_stamps(span: Span, step: Step) -> None:
         return
     # A record that cannot be read is still a span, and still holds its place in the sequence.
     with suppress(ValidationError):
-        if finding := text(attributes, stamps.FINDING):
+        if finding := name(attributes, stamps.FINDING):
             step.finding = Finding.model_validate_json(finding)
-        if stop := text(attributes, stamps.STOP):
+        if stop := name(attributes, stamps.STOP):
             step.stop = Stop.model_validate_json(stop)

@@ -8,8 +8,6 @@ from loopstop_detection.text import HIDDEN, canonical, digest, encodable, is_pla
 
 # Above the context of any model, and far below what would use up a default budget.
 MAX_TOKENS = 20_000_000
-# A name is kept with a live session, and a session's is stored with each span of its trace.
-LONGEST_NAME = 2000
 # Asking whether something is a Mapping is slow, and nearly all are dicts.
 MAPPINGS = (dict, Mapping)
 
@@ -28,15 +26,6 @@ def name(attributes: Attributes, *keys: str) -> str:
         elif isinstance(value, int) and not isinstance(value, bool):
             return str(value)
     return ""
-
-
-def _shortened(long_name: str) -> str:
-    return f"{long_name[: LONGEST_NAME - 17]}…{digest(long_name):016x}"
-
-
-def text(attributes: Attributes, key: str) -> str:
-    value = attributes.get(key)
-    return encodable(value) if isinstance(value, str) else ""
 
 
 def count(attributes: Attributes, *keys: str, most: int = MAX_TOKENS) -> int | None:

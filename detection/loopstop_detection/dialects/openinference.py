@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from loopstop_detection.dialects.attributes import count, media, name, numbered, record, records, text, words
+from loopstop_detection.dialects.attributes import count, media, name, numbered, record, records, words
 from loopstop_detection.dialects.content import converse, messages
 from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn, first_reply
 from loopstop_detection.span import Span
@@ -51,7 +51,7 @@ def fill(span: Span, step: Step) -> None:
     attributes = span.attributes
     if step.kind is not MODEL or "openinference.span.kind" not in attributes:
         return
-    output = text(attributes, "output.value")
+    output = name(attributes, "output.value")
     if not step.response_id and (found := _RESPONSE_ID.search(output)):
         step.response_id = found.group(1)
     # A reply of which only the role was recorded is not an empty one.
