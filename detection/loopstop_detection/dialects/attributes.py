@@ -20,8 +20,6 @@ def name(attributes: Attributes, *keys: str) -> str:
         value = attributes[key]
         if isinstance(value, str):
             if value:
-                if len(value) > LONGEST_NAME:
-                    value = _shortened(value)
                 return value if value.isascii() else encodable(value)
         elif isinstance(value, int) and not isinstance(value, bool):
             return str(value)
