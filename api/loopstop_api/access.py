@@ -11,6 +11,7 @@ from loopstop._internal.addresses import is_loopback
 from loopstop_api.tokens import Holder, Role, Tokens
 
 WRONG_TOKEN = "this server needs its token: set LOOPSTOP_TOKEN, or send 'Authorization: Bearer <token>'"
+_UNKNOWN_TOKEN = "this server does not know that token: check LOOPSTOP_TOKEN"
 ONLY_ALLOWS: dict[Role, str] = {
     "agent": "an agent's token can only send spans and hear orders",
     "viewer": "a viewer's token can only read",
@@ -67,7 +68,8 @@ class Access:
             asked = f"{scope['path']}?{scope['query_string'].decode('latin-1')}".removesuffix("?")
             return RedirectResponse(f"{SIGN_IN}?{urlencode({'then': asked})}", 303)
         if holder is None:
-            return JSONResponse({"detail": WRONG_TOKEN}, 401, {"WWW-Authenticate": "Bearer"})
+            detail = _UNKNOWN_TOKEN if "authorization" in headers else WRONG_TOKEN
+            return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
         if not allows(holder.role, scope["method"], scope["path"]):
             return JSONResponse({"detail": ONLY_ALLOWS[holder.role]}, 403)
         scope.setdefault("state", {}).update(holder=holder, signed_in=bool(self._tokens))
@@ -86,5 +88,9 @@ def _is_local(headers: Headers) -> bool:
     try:
         names_loopback = is_loopback(urlsplit(f"//{host}").hostname or "")
     except ValueError:
+        return False
+    # An image or a script is fetched with no Origin. A link that a person follows is let through.
+    is_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    if is_elsewhere and headers.get("sec-fetch-dest") != "document":
         return False
     return names_loopback and headers.get("origin", f"http://{host}") == f"http://{host}"

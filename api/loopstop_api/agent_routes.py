@@ -71,7 +71,8 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
         """Whether this work may go on. Service, user and resource are by default those of its spans."""
         subject = subject_of(asked, request)
         for order in (*orders.reaching(replace(subject, session=asked.session)), *orders.reaching(subject)):
-            roster.note_denial(subject.session)
+            if request.state.holder.role != "viewer":
+                roster.note_denial(subject.session)
             return Permission(allow=False, reason=order.reason, order=order.id)
         for order in orders.holding(subject):
             if holds(order, subject, request):

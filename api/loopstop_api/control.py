@@ -1,6 +1,7 @@
 """The routes by which operators give, follow and lift orders. None of them touches ClickHouse."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Annotated, TypeVar
@@ -16,8 +17,11 @@ from loopstop_detection.orders import Effect, Order
 from loopstop_detection.rules import AfterPause, Pause
 from loopstop_detection.text import printable
 from loopstop_processor import audit, reach
+from loopstop_processor.errors import Unavailable
 from loopstop_processor.order_book import OrderBook, OrderRecord
 from loopstop_processor.pipeline import Pipeline
+
+logger = logging.getLogger("loopstop.orders")
 
 T = TypeVar("T")
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
@@ -68,6 +72,7 @@ class Whom(BaseModel):
 def routes(orders: OrderBook, pipeline: Pipeline, threads: Executor) -> APIRouter:
     """`threads` only give and lift orders, so that no number of readers can take every thread from that."""
     router = APIRouter(prefix="/api/v1", tags=["orders"])
+    following: set[asyncio.Task[None]] = set()
 
     async def urgently(work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(threads, work)
@@ -80,9 +85,22 @@ def routes(orders: OrderBook, pipeline: Pipeline, threads: Executor) -> APIRoute
         body: _Given, request: Request, effect: Effect, seconds: float | None, waits: float | None = None
     ) -> Order:
         match, author = located(body.match), request.state.holder.name or body.author
-        return await urgently(
+        order = await urgently(
             lambda: orders.issue(match, body.reason, author, seconds, effect=effect, waits_seconds=waits)
         )
+        if effect != "exempt":
+            following.add(task := asyncio.create_task(note_outstanding(order)))
+            task.add_done_callback(following.discard)
+        return order
+
+    async def note_outstanding(order: Order) -> None:
+        await asyncio.sleep(reach.ANSWER_SECONDS)
+        try:
+            await asyncio.to_thread(
+                reach.note_outstanding, order.id, orders, pipeline.roster, pipeline.locate
+            )
+        except Unavailable as error:
+            logger.error("Who has yet to confirm order %s could not be saved: %s", order.id, error)
 
     def find(order_id: str, effect: Effect | None = None) -> OrderRecord:
         for record in orders.records([order_id]):

@@ -1,6 +1,8 @@
 """The routes that show and change the server's policy, and how a change is made known."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Annotated, TypeVar
@@ -17,6 +19,7 @@ from loopstop_detection.text import printable
 from loopstop_processor.pipeline import Pipeline
 from loopstop_processor.policy_book import PolicyBook, PolicyVersion, Refusal, Source
 from loopstop_processor.policy_texts import MOST_BYTES, check_not_empty, check_usable
+from loopstop_processor.roster import Roster
 
 T = TypeVar("T")
 
@@ -45,8 +48,15 @@ class EarlierPolicy(_Change):
     version: int = Field(ge=1, lt=2**53, strict=True)
 
 
+class Holders(BaseModel):
+    service: str
+    version: int | None = Field(description="0 if they cannot read the server's, and null for their own.")
+    processes: int
+
+
 class CurrentPolicy(PolicyVersion):
     refused: Refusal | None = Field(description="Why the `--policy` file is not used as it is now.")
+    holders: list[Holders] = Field(description="What the connected processes judge themselves by.")
 
 
 def spread(book: PolicyBook, pipeline: Pipeline, push: Push) -> None:
@@ -71,7 +81,7 @@ def notice(change: PolicyVersion | Refusal, url: str) -> Notice:
     return Notice(type="policy", by=change.author, message=message, link=link, command=command)
 
 
-def routes(book: PolicyBook, threads: Executor) -> APIRouter:
+def routes(book: PolicyBook, roster: Roster, threads: Executor) -> APIRouter:
     router = APIRouter(prefix="/api/v1/policy", tags=["policy"])
 
     async def off_the_loop(work: Callable[[], T]) -> T:
@@ -93,7 +103,7 @@ def routes(book: PolicyBook, threads: Executor) -> APIRouter:
     async def current_policy() -> CurrentPolicy:
         """The policy in force."""
         assert book.current
-        return CurrentPolicy(**dict(book.current), refused=book.refused)
+        return CurrentPolicy(**dict(book.current), refused=book.refused, holders=_holders(roster))
 
     @router.put("", responses=_CHANGE)
     async def push_policy(body: NewPolicy, request: Request) -> PolicyVersion:
@@ -117,3 +127,13 @@ def routes(book: PolicyBook, threads: Executor) -> APIRouter:
         raise HTTPException(404, f"the policy has no version {body.version}")
 
     return router
+
+
+def _holders(roster: Roster) -> list[Holders]:
+    present = (
+        one for one in roster.processes().values() if one.has_reported and one.is_in_touch(time.time())
+    )
+    counts = Counter((one.subject.service, one.policy_version) for one in present)
+    return [
+        Holders(service=name, version=version, processes=n) for (name, version), n in counts.most_common()
+    ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from loopstop_processor.order_book import OrderBook
 
 HEARTBEAT_SECONDS = 10
 BACKLOG_BYTES = 4 << 20
-_HEARTBEAT = b": heartbeat\n\n"
+_APPROVALS = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -49,6 +50,8 @@ class Push:
         self._loop = asyncio.get_running_loop()
         self._subscribers: set[_Subscriber] = set()
         self._published: dict[str, bytes] = {}
+        # An agent that has paused itself holds that order on its own word, so its absence would not lift it.
+        self._approved: deque[str] = deque(maxlen=_APPROVALS)
         self._closed = False
         self._heartbeat_seconds = heartbeat_seconds
         self._heartbeat = self._loop.call_later(heartbeat_seconds, self._beat)
@@ -73,7 +76,8 @@ class Push:
         yield b""
         # `standing` comes last, because it is what an agent's first gate waits for. A change that it
         # already shows may be repeated, but none can be missed.
-        opening = b"".join([*self._published.values(), _orders_event("standing", self._orders.standing())])
+        standing = _orders_event("standing", self._orders.standing(), approved=list(self._approved))
+        opening = b"".join([*self._published.values(), standing])
         if self._closed or connection.is_closing():
             return
         connection.write(_chunk(opening))
@@ -93,6 +97,8 @@ class Push:
                 subscriber.connection.abort()
 
     def _changed(self, change: str, order: Order, _author: str) -> None:
+        if change == "release" and order.effect == "pause" and order.finding:
+            self._approved.append(order.id)
         self._send(_orders_event(change, [order]))
 
     def _send(self, event: bytes) -> None:
@@ -100,7 +106,7 @@ class Push:
             self._loop.call_soon_threadsafe(self._broadcast, event)
 
     def _beat(self) -> None:
-        self._broadcast(_HEARTBEAT)
+        self._broadcast(b": heartbeat %.3f\n\n" % time.time())
         self._heartbeat = self._loop.call_later(self._heartbeat_seconds, self._beat)
 
     def _broadcast(self, event: bytes) -> None:
@@ -118,11 +124,11 @@ def _chunk(content: bytes) -> bytes:
     return b"%x\r\n%s\r\n" % (len(content), content)
 
 
-def _orders_event(name: str, orders: Iterable[Order]) -> bytes:
+def _orders_event(name: str, orders: Iterable[Order], **more: object) -> bytes:
     # The server's time lets an agent expire orders rightly whatever its own clock says.
     fields = set(Order.model_fields)
     records = [order.model_dump(mode="json", include=fields) for order in orders]
-    return _event(name, {"now": time.time(), "orders": records})
+    return _event(name, {"now": time.time(), "orders": records, **more})
 
 
 def _event(name: str, data: object) -> bytes:

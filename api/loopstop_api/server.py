@@ -136,7 +136,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             agent_routes.routes(orders, pipeline, push, control_threads),
             quotas.routes(),
             transfers.routes(reader, Importer(reader, writer), orders, pipeline),
-            policies.routes(policy_book, control_threads),
+            policies.routes(policy_book, pipeline.roster, control_threads),
             bulletin.routes(notices),
             monitoring.routes(orders, pipeline, push, writer, policy_book, control_threads),
             queries.routes(reader, history, orders, pipeline),

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from loopstop_cli.remote import AsJson, Url, ask, author, local_time, seconds_in, warn_if_unknown, whom
+from loopstop_cli.reach import warn_if_unknown
+from loopstop_cli.remote import AsJson, Url, ask, author, local_time, seconds_in, whom
 from loopstop_cli.terminal import Failure, show_json
 
 Duration = Annotated[str | None, typer.Option("--for", metavar="TIME", help="Such as 15m, 1h or 2d.")]
@@ -36,12 +37,12 @@ def exempt(
 ) -> None:
     """Let a session go on whatever detectors and budgets find, also after they have stopped it."""
     _spare(url, {"session": session}, duration, reason, as_json)
-    warn_if_unknown(url, session)
 
 
 def _spare(url: str | None, match: dict[str, Any], duration: str | None, reason: str, as_json: bool) -> None:
     body = {"match": match, "reason": reason, "author": author(), "expires_in_seconds": seconds_in(duration)}
     order = ask(url, "POST", "/exemptions", json=body)
+    warn_if_unknown(url, order)
     if as_json:
         show_json(order)
         return

@@ -14,6 +14,8 @@ from loopstop_cli.terminal import Failure, complain, show_json, show_table
 from loopstop_detection.text import printable
 
 _WATCH_SECONDS = 0.5
+# `policy history` has the rest, which here would push every other row's reason off the screen.
+_DETAIL_SHOWN = 80
 
 
 def orders(
@@ -25,7 +27,7 @@ def orders(
     url: Url = None,
 ) -> None:
     """List the kills, pauses, open breakers and exemptions that stand."""
-    if order_id:
+    if order_id is not None:
         _show_order(url, order_id, as_json)
         return
     standing = ask(url, "GET", "/orders")
@@ -77,6 +79,8 @@ def watch(
 
 
 def _show_order(url: str | None, order_id: str, as_json: bool) -> None:
+    if not order_id:
+        raise Failure("the order's id is empty")
     order = ask(url, "GET", f"/orders/{quote(order_id, safe='')}")
     progress = reach.of_order(url, order_id) if order["effect"] in ("kill", "pause") else None
     if as_json:
@@ -104,14 +108,14 @@ def _order_row(order: Any) -> tuple[str, ...]:
     until = order["waits_until"] if _is_waiting(order) else order["expires_at"]
     return (
         *(order["id"], _effect(order), whom(order), local_time(order["created_at"])),
-        *(local_time(until) if until else "released", order["author"]),
+        *(local_time(until) if until else "no end", order["author"]),
         *(str(len(received)), str(len(stopped)), order["reason"]),
     )
 
 
 def _audit_row(entry: Any) -> tuple[str, ...]:
     order = entry["order"]
-    about = (order["id"], whom(order)) if order else ("", entry["detail"])
+    about = (order["id"], whom(order)) if order else ("", printable(entry["detail"], _DETAIL_SHOWN))
     return local_time(entry["at"]), entry["action"], *about, entry["author"], entry["reason"]
 
 

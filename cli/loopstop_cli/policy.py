@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from loopstop_cli.remote import AsJson, Url, ask, author, local_time
-from loopstop_cli.terminal import Failure, chosen_policy, show_table
+from loopstop_cli.terminal import Failure, chosen_policy, plural, show_table
 from loopstop_detection.text import printable
 
 app = typer.Typer(
@@ -48,6 +48,7 @@ def status(as_json: AsJson = False, url: Url = None) -> None:
         f"Version {current['version']}, hash {current['hash']}, since {local_time(current['at'])}",
         f"By {current['author']}: {current['reason']}",
     ]
+    notes += [_held_by(holders, current["version"]) for holders in current["holders"]]
     if refused := current["refused"]:
         notes.append(f"REFUSED at {local_time(refused['at'])}: {refused['file']}: {refused['cause']}")
     # Those of an earlier `status` come back with a text that was edited and pushed.
@@ -103,6 +104,16 @@ def restore(
     """Put an earlier version of the server's policy in force again."""
     body = {"version": version, "reason": reason or f"back to version {version}", "author": author()}
     _tell(ask(url, "POST", "/policy/restore", json=body), as_json)
+
+
+def _held_by(holders: dict[str, Any], in_force: int) -> str:
+    words = {
+        in_force: "this version",
+        None: "a policy of its own",
+        0: "NO POLICY, as it cannot read this one",
+    }
+    held = words.get(holders["version"], f"version {holders['version']}")
+    return f"{holders['service']} ({plural(holders['processes'], 'process', 'processes')}) holds {held}"
 
 
 def _tell(current: dict[str, Any], as_json: bool) -> None:

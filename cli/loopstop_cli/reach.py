@@ -5,14 +5,15 @@ import time
 from typing import Any
 from urllib.parse import quote
 
-from loopstop_cli.remote import ask
-from loopstop_cli.terminal import Failure, plural, show_json, show_table
+from loopstop_cli.remote import ask, whom
+from loopstop_cli.terminal import Failure, complain, plural, show_json, show_table
 from loopstop_detection.text import printable
 
 _CONFIRMED = ("waiting", "stopped", "ended")
 _POLL_SECONDS = 0.25
 _ROWS = 50
 _NAMES = 5
+_EARLY = "The server or the order is only seconds old, so more may yet report."
 
 
 def preview(url: str | None, match: dict[str, Any]) -> Any:
@@ -32,6 +33,28 @@ def show_preview(url: str | None, match: dict[str, Any], as_json: bool) -> None:
         return
     print(f"{extent(reach)} Nothing was ordered.")
     _show_targets(reach["targets"], reach["sessions"])
+    if reach["early"]:
+        print(_EARLY)
+
+
+def warn_if_unknown(url: str | None, order: Any) -> None:
+    """A misspelled name makes a valid order, which stops nobody."""
+    match = {key: value for key, value in order["match"].items() if value}
+    try:
+        if session := match.get("session"):
+            if not preview(url, {"session": session})["sessions"]:
+                stored = ask(url, "GET", f"/sessions/{quote(session, safe='')}", seconds=2)["session_id"]
+                if stored != session:
+                    complain(f"'{session}' is an old trace of the session '{stored}'. Give that id instead.")
+        elif process := {key: match[key] for key in ("service", "resource") if key in match}:
+            reach = preview(url, process)
+            if not (reach["processes"] or reach["sessions"] or reach["out_of_touch"] or reach["early"]):
+                complain(
+                    f"no process that the server knows fits {whom(order)}. The order holds if one starts."
+                )
+    except Failure as failure:
+        if getattr(failure.__context__, "status", None) == 404:
+            complain(f"the server has no spans of a session '{session}'. The order holds if one starts.")
 
 
 def of_order(url: str | None, order_id: str) -> Any:
@@ -40,7 +63,7 @@ def of_order(url: str | None, order_id: str) -> Any:
 
 def wait_for(url: str | None, order: Any, seconds: float, as_json: bool) -> None:
     deadline, told = time.monotonic() + seconds, ""
-    while _may_improve(reach := of_order(url, order["id"])) and time.monotonic() < deadline:
+    while _may_improve(reach := _patiently(url, order["id"], deadline)) and time.monotonic() < deadline:
         if sys.stderr.isatty() and told != (told := _tally(order, reach)):
             print(f"{told} Waiting...", file=sys.stderr)
         time.sleep(_POLL_SECONDS)
@@ -54,6 +77,21 @@ def wait_for(url: str | None, order: Any, seconds: float, as_json: bool) -> None
         )
 
 
+def _patiently(url: str | None, order_id: str, deadline: float) -> Any:
+    """The order is given, so a server that is restarting is no reason to stop following it."""
+    while True:
+        try:
+            return of_order(url, order_id)
+        except Failure as failure:
+            if not getattr(failure.__context__, "may_pass", False):
+                raise
+            if time.monotonic() >= deadline:
+                raise Failure(
+                    f"order {order_id} was given, but cannot be followed: {failure.__context__}"
+                ) from None
+        time.sleep(_POLL_SECONDS)
+
+
 def show_progress(order: Any, reach: Any) -> None:
     print(_tally(order, reach))
     others = [target for target in reach["targets"] if target["state"] not in _CONFIRMED]
@@ -62,6 +100,8 @@ def show_progress(order: Any, reach: Any) -> None:
         if names := reach[key]:
             more = f" and {len(names) - _NAMES:,} more" if len(names) > _NAMES else ""
             print(printable(f"{what}: {', '.join(names[:_NAMES])}{more}"))
+    if reach["early"]:
+        print(_EARLY)
     sys.stdout.flush()
 
 
@@ -76,7 +116,10 @@ def _tally(order: Any, reach: Any) -> str:
 
 def _may_improve(reach: Any) -> bool:
     final = (*_CONFIRMED, "not_stoppable")
-    return bool(reach["silent"]) or any(target["state"] not in final for target in reach["targets"])
+    # The list is cut, with the worst first, so unstoppable senders can hide all the rest.
+    is_hidden = reach["sessions"] - reach["confirmed"] > len(reach["targets"])
+    is_open = is_hidden or any(target["state"] not in final for target in reach["targets"])
+    return bool(is_open or reach["early"] or reach["silent"])
 
 
 def _show_targets(targets: list[Any], total: int) -> None:

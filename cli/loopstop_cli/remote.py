@@ -5,11 +5,10 @@ import os
 import re
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
-from urllib.parse import quote
 
 import typer
 
-from loopstop_cli.terminal import Failure, complain, plural
+from loopstop_cli.terminal import Failure, plural
 from loopstop_detection.text import printable
 
 if TYPE_CHECKING:
@@ -57,15 +56,6 @@ def ask(url: str | None, method: str, path: str, **options: Any) -> Any:
         raise failure_of(error) from None
     except ValueError:
         raise Failure(f"what answers at {client.url} is not Loopstop") from None
-
-
-def warn_if_unknown(url: str | None, session: str) -> None:
-    try:
-        if not ask(url, "GET", "/reach", params={"session": session})["sessions"]:
-            ask(url, "GET", f"/sessions/{quote(session, safe='')}", seconds=2)
-    except Failure as failure:
-        if getattr(failure.__context__, "status", None) == 404:
-            complain(f"the server has no spans of a session '{session}'. The order holds if one starts.")
 
 
 def whom(order: dict[str, Any]) -> str:

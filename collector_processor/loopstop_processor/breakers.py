@@ -77,6 +77,7 @@ class Breakers:
             if (trial := self._trials.get(order.id)) and trial.session == session and order.waits_until:
                 cooldown = 2 * (order.waits_until - order.created_at).total_seconds()
                 longest = max(rules.cooldown_seconds, _LONGEST_COOLDOWN_SECONDS)
+                self._audit(order, trial)
                 # The new order comes first, so that nothing slips through between the two.
                 self._trip(key, "its trial was killed too", min(cooldown, longest), rules)
                 self._orders.release(order.id, NAME, "its trial was killed, and a longer block follows")
@@ -93,13 +94,17 @@ class Breakers:
         for key in list(self._open):
             if (order := self._standing(key)) is None:
                 continue
-            trial = self._trials.get(order.id)
-            if trial and not trial.is_audited:
-                with self._orders.file.held() as db, db:
-                    audit.write(db, "trial", NAME, f"session {trial.session} was let through", order.id)
-                trial.is_audited = True
+            if trial := self._trials.get(order.id):
+                self._audit(order, trial)
             if reason := self._reason_to_close(order, trial, self._rules(*key[1:])):
                 self._orders.release(order.id, NAME, reason)
+
+    def _audit(self, order: Order, trial: _Trial) -> None:
+        """Not in `admits`, which runs on the event loop."""
+        if not trial.is_audited:
+            with self._orders.file.held() as db, db:
+                audit.write(db, "trial", NAME, f"session {trial.session} was let through", order.id)
+            trial.is_audited = True
 
     def _note(self, session: str, run: str, step: Step, killed: bool) -> bool:
         """Returns whether this is news of a kill."""

@@ -76,7 +76,7 @@ class ControlFile:
         with right_of_way, self._lock:
             try:
                 yield self._db
-            except sqlite3.OperationalError as error:
+            except sqlite3.DatabaseError as error:
                 raise Unavailable(f"the orders cannot be read or written: {error}") from error
 
     def close(self) -> None:

@@ -1,13 +1,14 @@
 """Where orders live. Every change is on disk, in SQLite, before anyone is told of it."""
 
+import json
 import secrets
 import sqlite3
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from pydantic import AwareDatetime, Field, TypeAdapter
+from pydantic import AwareDatetime, BaseModel, Field, TypeAdapter
 
 from loopstop_detection.findings import Action, Finding
 from loopstop_detection.matches import Match, Subject
@@ -19,17 +20,50 @@ from loopstop_processor.control_file import ControlFile
 # The change, the order, and who made the change.
 Listener = Callable[[Literal["order", "release"], Order, str], None]
 
+# A host that keeps starting work under a standing order is refused, and says so, without end.
+MOST_REFUSALS = 10_000
+_SWEEP_SECONDS = 60
+# An order waits for the file while these are written.
+_ROWS_AT_ONCE = 500
+
 
 class Acknowledged(Acknowledgement):
     at: AwareDatetime
 
 
+class Outstanding(BaseModel):
+    """The server's own note of work that had not answered. It is kept among the acknowledgements."""
+
+    state: Literal["unconfirmed", "not_stoppable"]
+    process: str
+    service: str
+    session: str
+
+
 _ACKNOWLEDGED = TypeAdapter(list[Acknowledged])
+_OUTSTANDING = TypeAdapter(list[Outstanding])
 _ACKNOWLEDGED_AS_JSON = """
     SELECT json_group_array(json_object(
         'order', order_id, 'state', state, 'process', process, 'service', service, 'session', session,
         'at', at, 'clock_ns', clock_ns
-    )) FROM (SELECT * FROM acknowledgements WHERE order_id = ? ORDER BY rowid)
+    )) FROM (
+        SELECT * FROM acknowledgements
+        WHERE order_id = ? AND (state IN ('unconfirmed', 'not_stoppable')) = ? ORDER BY rowid
+    )
+"""
+_MAY_STAND = """
+    SELECT body FROM orders WHERE released_at IS NULL
+    AND coalesce(julianday(json_extract(body, '$.expires_at')) > julianday('now', '-1 minute'), TRUE)
+    ORDER BY rowid
+"""
+# The last column says whether a row is wanted even if the order has not reached that work before.
+_KEEP = """
+    INSERT OR IGNORE INTO acknowledgements
+    SELECT column1, column2, column3, column4, column5, column6, column7 FROM (VALUES {rows})
+    WHERE EXISTS (SELECT 1 FROM orders WHERE id = column1) AND (column8 OR EXISTS (
+        SELECT 1 FROM acknowledgements
+        WHERE order_id = column1 AND state = 'received' AND process = column3 AND session = column5
+    ))
 """
 
 
@@ -37,6 +71,7 @@ class OrderRecord(Order):
     state: Literal["standing", "released", "expired"]
     released_at: AwareDatetime | None
     acknowledgements: list[Acknowledged] = Field(description="`received` confirms no stop.")
+    outstanding: list[Outstanding] = Field([], description="What had not answered a second after the order.")
 
 
 class OrderBook:
@@ -47,8 +82,9 @@ class OrderBook:
         self._memory_lock = threading.Lock()
         self._standing = StandingOrders()
         self._listeners: list[Listener] = []
+        self._swept_at = _now()
         with file.held() as db:
-            for row in db.execute("SELECT body FROM orders WHERE released_at IS NULL ORDER BY rowid"):
+            for row in db.execute(_MAY_STAND):
                 if (order := Order.model_validate_json(row["body"])).stands(_now()):
                     self._standing.add(order)
 
@@ -137,19 +173,24 @@ class OrderBook:
             if changed and order:
                 self._tell("release", order, author)
 
-    def acknowledge(self, acknowledgements: Iterable[Acknowledgement]) -> None:
-        """Takes a few thousand at most."""
-        at = _now().isoformat()
-        rows = [(a.order, a.state, a.process, a.service, a.session, at, a.clock_ns) for a in acknowledgements]
-        # One statement, as in reading them: between rows, other threads would run while the file is held.
-        statement = (
-            "INSERT OR IGNORE INTO acknowledgements SELECT * FROM "
-            f"(VALUES {', '.join(['(?, ?, ?, ?, ?, ?, ?)'] * len(rows))}) "
-            "WHERE EXISTS (SELECT 1 FROM orders WHERE id = column1)"
+    def acknowledge(self, heard: Sequence[Acknowledgement]) -> None:
+        """Takes a few thousand at most. Past `MOST_REFUSALS`, only those of work that was under way count."""
+        at, full = _now().isoformat(), self._full({one.order for one in heard if one.state == "stopped"})
+        reached = {(one.order, one.process, one.session) for one in heard if one.state == "received"}
+
+        def is_wanted(one: Acknowledgement) -> bool:
+            is_spare = one.state == "stopped" and one.order in full
+            return not is_spare or (one.order, one.process, one.session) in reached
+
+        self._keep(
+            [(a.order, a.state, a.process, a.service, a.session, at, a.clock_ns, is_wanted(a)) for a in heard]
         )
-        if rows:
-            with self.file.held() as db, db:
-                db.execute(statement, [value for row in rows for value in row])
+
+    def note_outstanding(self, order_id: str, work: Sequence[Outstanding]) -> None:
+        at = _now().isoformat()
+        rows = [(order_id, one.state, one.process, one.service, one.session, at, 0, True) for one in work]
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            self._keep(rows[start : start + _ROWS_AT_ONCE])
 
     def records(self, order_ids: Iterable[str]) -> list[OrderRecord]:
         return [record for order_id in order_ids if (record := self._record(order_id))]
@@ -164,6 +205,22 @@ class OrderBook:
             ids = {row[0] for name in session_names for row in db.execute(query, {"name": name})}
         return sorted(self.records(ids), key=lambda record: record.created_at)
 
+    def _full(self, order_ids: set[str]) -> set[str]:
+        query = (
+            "SELECT json_group_array(value) FROM json_each(?) WHERE EXISTS (SELECT 1 FROM acknowledgements "
+            "WHERE order_id = value AND state = 'stopped' LIMIT 1 OFFSET ?)"
+        )
+        with self.file.held() as db:
+            (full,) = db.execute(query, (json.dumps(list(order_ids)), MOST_REFUSALS - 1)).fetchone()
+        return set(json.loads(full))
+
+    def _keep(self, rows: Sequence[tuple[object, ...]]) -> None:
+        # One statement, as in reading them: between rows, other threads would run while the file is held.
+        statement = _KEEP.format(rows=", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(rows)))
+        if rows:
+            with self.file.held() as db, db:
+                db.execute(statement, [value for row in rows for value in row])
+
     def _enter(self, order: Order) -> None:
         """A pause that has been given before is not given again, so an approval holds."""
         with self.file.held() as db:
@@ -175,12 +232,17 @@ class OrderBook:
             with self._memory_lock:
                 self._standing.add(order)
             self._tell("order", order, order.author)
+        # Listing the orders drops those that have expired, and nobody else may ever list them.
+        if (order.created_at - self._swept_at).total_seconds() > _SWEEP_SECONDS:
+            self._swept_at = order.created_at
+            self.standing()
 
     def _record(self, order_id: str) -> OrderRecord | None:
         # The file is held for the reading alone, so that a long list keeps no new order waiting.
         with self.file.held() as db:
             row = db.execute("SELECT body, released_at FROM orders WHERE id = ?", (order_id,)).fetchone()
-            (heard,) = db.execute(_ACKNOWLEDGED_AS_JSON, (order_id,)).fetchone()
+            (heard,) = db.execute(_ACKNOWLEDGED_AS_JSON, (order_id, False)).fetchone()
+            (outstanding,) = db.execute(_ACKNOWLEDGED_AS_JSON, (order_id, True)).fetchone()
         if row is None:
             return None
         order = Order.model_validate_json(row["body"])
@@ -189,6 +251,7 @@ class OrderBook:
             state="released" if row["released_at"] else "standing" if order.stands(_now()) else "expired",
             released_at=row["released_at"],
             acknowledgements=_ACKNOWLEDGED.validate_json(heard),
+            outstanding=_OUTSTANDING.validate_json(outstanding),
         )
 
     def _tell(self, change: Literal["order", "release"], order: Order, author: str) -> None:

@@ -11,7 +11,8 @@ from pydantic import BaseModel, Field
 
 from loopstop_detection.matches import Match, Subject
 from loopstop_detection.orders import Order
-from loopstop_processor.order_book import Acknowledged, OrderRecord
+from loopstop_processor.order_book import Acknowledged, OrderBook, OrderRecord, Outstanding
+from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.roster import Process, Roster, Sighting
 
 # From the worst to the best. A session is in the worst state that any part of it is in.
@@ -22,6 +23,8 @@ Locate = Callable[[str], tuple[str, str]]
 
 CONFIRMED = ("waiting", "stopped", "ended")
 MOST_LISTED = 1000
+# The time that processes get to answer. Work that has only just begun is known by that answer alone.
+ANSWER_SECONDS = 1.0
 # For how long a sender that says no more than its spans is taken to be at work.
 _SIGHTED_SECONDS = 120
 # For how long a process that vanished without a word is taken to be alive.
@@ -32,12 +35,13 @@ _DETAILS: dict[State, str] = {
     "not_stoppable": "it does not use Loopstop's library",
     "unconfirmed": "its process has not acknowledged the order",
     "working": "it is at work",
-    "stopping": "its process holds the order, and will refuse its next call",
+    "stopping": "its process holds the order, and it can start no call",
     "waiting": "it waits for an approval",
     "stopped": "it was refused",
     "ended": "it ended by itself",
 }
 _OUT_OF_TOUCH = "its process is out of touch, and may have died"
+_OVER = "the order ended before it confirmed"
 
 
 class Target(BaseModel):
@@ -56,7 +60,10 @@ class Reach(BaseModel):
     processes: int = Field(description="The processes that it concerns, idle ones included.")
     silent: list[str] = Field(description="Those that are connected, and have yet to acknowledge it.")
     out_of_touch: list[str] = Field(description="Those that vanished lately, and will get it if they return.")
-    settled: bool = Field(description="Whether every session is confirmed, and no process is silent.")
+    early: bool = Field(description="Whether the server or the order is so new that more may yet report.")
+    settled: bool = Field(
+        description="Whether every session is confirmed, none is silent, and it is not early."
+    )
 
 
 class _Part(NamedTuple):
@@ -73,20 +80,30 @@ class _Part(NamedTuple):
 def preview(match: Match, roster: Roster, locate: Locate) -> Reach:
     """For an order that has not been given."""
     order = Order(id="", match=match, reason="", author="", created_at=datetime.now(UTC))
-    return _Survey(order, [], roster, locate, is_given=False).reach()
+    return _Survey(order, roster, locate).reach()
 
 
 def follow(order: OrderRecord, roster: Roster, locate: Locate) -> Reach:
     # Who is at work now says nothing of an order that is over.
     present = roster if order.state == "standing" else Roster()
-    return _Survey(order, order.acknowledgements, present, locate, is_given=True).reach()
+    return _Survey(order, present, locate).reach()
+
+
+def note_outstanding(order_id: str, orders: OrderBook, roster: Roster, locate: Locate) -> None:
+    """Keep who has not answered, or a restart would leave only those who have. Raises Unavailable."""
+    if (order := orders.order(order_id)) and orders.stands(order):
+        (record,) = orders.records([order_id])
+        orders.note_outstanding(order_id, list(_Survey(record, roster, locate).outstanding()))
 
 
 class _Survey:
-    def __init__(
-        self, order: Order, heard: list[Acknowledged], roster: Roster, locate: Locate, is_given: bool
-    ) -> None:
-        self._order, self._roster, self._locate, self._is_given = order, roster, locate, is_given
+    def __init__(self, order: Order, roster: Roster, locate: Locate) -> None:
+        """An order that has been given comes as its record."""
+        self._order, self._roster, self._locate = order, roster, locate
+        record = order if isinstance(order, OrderRecord) else None
+        heard, self._noted = (record.acknowledgements, record.outstanding) if record else ([], [])
+        self._is_given, self._is_over = bool(record), bool(record and record.state != "standing")
+        self._absence = _OVER if self._is_over else _OUT_OF_TOUCH
         self._now, self._given_at = time.time(), order.created_at.timestamp()
         self._processes = roster.processes()
         self._holders = {one.process for one in heard if not one.session}
@@ -96,13 +113,15 @@ class _Survey:
 
     def reach(self) -> Reach:
         by_session: dict[str, list[_Part]] = defaultdict(list)
-        for part in (*self._acknowledged(), *self._reported(), *self._sighted()):
+        for part in (*self._acknowledged(), *self._reported(), *self._sighted(), *self._remembered()):
             by_session[part.session].append(part)
         targets = sorted(map(_target, by_session.values()), key=lambda one: (_rank(one.state), one.session))
         confirmed = sum(target.state in CONFIRMED for target in targets)
         unheard = [one for one in self._unheard() if self._concerns(one)]
         in_touch = [one.name for one in unheard if one.is_in_touch(self._now)]
         silent = in_touch if self._is_given else []
+        answered_at = self._given_at + ANSWER_SECONDS if self._is_given else 0
+        early = not self._is_over and self._now < max(self._roster.whole_at, answered_at)
         return Reach(
             sessions=len(targets),
             confirmed=confirmed,
@@ -110,11 +129,19 @@ class _Survey:
             processes=len({process for process, _ in self._heard}.union(in_touch)),
             silent=silent[:MOST_LISTED],
             out_of_touch=[one.name for one in unheard if not one.is_in_touch(self._now)][:MOST_LISTED],
-            settled=confirmed == len(targets) and not silent,
+            early=early,
+            settled=confirmed == len(targets) and not silent and not early,
         )
 
+    def outstanding(self) -> Iterator[Outstanding]:
+        for part in (*self._reported(), *self._sighted()):
+            state: Literal["not_stoppable", "unconfirmed"] = (
+                "not_stoppable" if part.state == "not_stoppable" else "unconfirmed"
+            )
+            yield Outstanding(state=state, process=part.process, service=part.service, session=part.session)
+
     def _acknowledged(self) -> Iterator[_Part]:
-        """What processes have said of the order. This alone is kept on disk."""
+        """What processes have said of the order."""
         for (name, session), heard in self._heard.items():
             if not session:
                 continue
@@ -124,14 +151,26 @@ class _Survey:
                 yield part._replace(state=state)
             elif process and process.has_left:
                 yield part._replace(state="ended")
-            elif process and not process.is_in_touch(self._now):
-                yield part._replace(state="unconfirmed", detail=_OUT_OF_TOUCH)
+            elif process is None or not process.is_in_touch(self._now):
+                yield part._replace(state="unconfirmed", detail=self._absence)
             else:
                 yield part
+
+    def _remembered(self) -> Iterator[_Part]:
+        """The work that did not answer in time, and of which nothing has been heard since."""
+        for noted in self._noted:
+            part = _Part(noted.session, noted.process, noted.service, noted.state)
+            process = self._processes.get(noted.process)
+            has_answered = noted.process in self._holders or (noted.process, noted.session) in self._heard
+            if noted.state == "not_stoppable":
+                yield part
+            elif not has_answered and not (process and process.has_reported):
+                yield part._replace(detail=self._absence)
 
     def _reported(self) -> Iterator[_Part]:
         """The work of the processes that have said nothing of it."""
         for process in self._unheard():
+            right_of_way.give_way()
             for work in filter(self._order.reaches, process.work):
                 if (process.name, work.session) in self._heard:
                     continue
@@ -144,6 +183,7 @@ class _Survey:
     def _sighted(self) -> Iterator[_Part]:
         """What the spans show, whatever anyone has said."""
         for name in self._roster.sessions_heard_since(self._given_at - _SIGHTED_SECONDS):
+            right_of_way.give_way()
             session, latest_run = self._locate(name)
             if self._order.match.session not in (None, session):
                 continue

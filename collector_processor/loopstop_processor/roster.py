@@ -19,6 +19,8 @@ _SESSIONS = 50_000
 _AGENTS_A_SESSION = 64
 # A process with work repeats its report every 20 s. A machine that vanishes leaves its connection open.
 _STALE_SECONDS = 60
+# An agent that has lost its server tries again within 4 s, and then reports.
+_RETURN_SECONDS = 6
 
 
 @dataclass(slots=True)
@@ -29,6 +31,8 @@ class Process:
     sessions: frozenset[str] = frozenset()
     streams: int = 0
     heard_at: float = 0
+    policy_version: int | None = None
+    has_reported: bool = False
     has_left: bool = False
 
     def is_in_touch(self, now: float) -> bool:
@@ -55,6 +59,8 @@ class Roster:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        # Until then, a process that is not in here may just be on its way back.
+        self.whole_at = time.time() + _RETURN_SECONDS
         self._processes: Recent[str, Process] = Recent(_PROCESSES)
         self._sightings: Recent[str, Recent[tuple[str, tuple[str, ...]], Sighting]] = Recent(_SESSIONS)
 
@@ -76,6 +82,7 @@ class Roster:
         with self._lock:
             process = self._heard(presence.process)
             process.subject, process.has_left = subject, presence.leaving
+            process.policy_version, process.has_reported = presence.policy_version, True
             process.work, process.sessions = work, frozenset(one.session for one in work)
 
     def note_call(self, session: str, step: Step, resource: Attributes) -> None:

@@ -33,17 +33,19 @@ class UserSessions:
             return []
         rules = session.policy.rules(step.service, step.agent)
         limit = rules.budgets.user.sessions
-        if limit is None or rules.budgets.action == "off" or not (step.kind in CALLS or step.stop):
+        # The outermost block has closed, perhaps on an error or on a reply whose tool call was the answer.
+        has_ended = bool(step.stop) or (step.kind is Kind.AGENT and step.stamp and not step.stamp.depth)
+        if limit is None or rules.budgets.action == "off" or not (step.kind in CALLS or has_ended):
             return []
         before = self._at_work.get((step.token, step.user), {})
         at_work = {name: place for name, place in before.items() if self._is_kept(name, place, step.end_ns)}
         self._at_work[step.token, step.user] = at_work
-        if step.stop or (step.kind is Kind.MODEL and not (step.reply and step.reply.calls)):
+        if has_ended or (step.kind is Kind.MODEL and not (step.reply and step.reply.calls)):
             at_work.pop(session_id, None)
         elif session_id in at_work or len(at_work) < limit:
             at_work[session_id] = _Place(step.process, step.end_ns)
         else:
-            message = f"its user already has {len(at_work)} sessions at work, and the budget is {limit}"
+            message = f"its user's budget of sessions at work is {limit}, and this is one more"
             detection = Detection(message, [session.judge.mark(step)], "budget_user_sessions")
             return [session.judge.finding(detection, Action(rules.budgets.action), session.run, rules)]
         return []

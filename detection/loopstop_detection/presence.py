@@ -42,4 +42,7 @@ class Presence(BaseModel):
     service: Text = ""
     resource: dict[Text, Text] = Field(default_factory=dict)
     work: tuple[Work, ...] = Field((), max_length=MOST_WORK)
+    policy_version: int | None = Field(
+        None, description="Of the server's policy: 0 if it cannot read that, and null if it has its own."
+    )
     leaving: bool = Field(False, description="Whether the process is about to exit.")

@@ -113,6 +113,15 @@ def test_another_sites_page_cannot_use_a_server_with_no_token(server, headers):
     assert server.get("/kills") == []
 
 
+@pytest.mark.parametrize(
+    ("site", "purpose", "status"),
+    [("cross-site", "image", 403), ("same-site", "script", 403), ("cross-site", "document", 200)],
+)
+def test_another_sites_page_can_link_to_it_and_cannot_fetch_from_it(server, site, purpose, status):
+    headers = {"Sec-Fetch-Site": site, "Sec-Fetch-Dest": purpose}
+    assert server.call("GET", "/api/v1/check", headers=headers).status_code == status
+
+
 def test_a_token_guards_everything_but_the_health_check(own_server):
     server = own_server(env={"LOOPSTOP_TOKEN": "s3cret"})
     body = protobuf(Agent().loop(1).spans)

@@ -1,6 +1,7 @@
 import asyncio
 import resource
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -57,11 +58,14 @@ def with_push(tmp_path):
 
 
 def test_a_silent_stream_is_sent_one_heartbeat_after_another(with_push):
+    began = time.time()
+
     async def test(_, subscriber):
         reader, *_ = await subscriber()
         for _ in range(3):
             await reader.readuntil(b"\n\n\r\n")
-        assert await reader.readuntil(b"\n\n\r\n") == b"d\r\n: heartbeat\n\n\r\n"
+        _, _, word, sent_at = (await reader.readuntil(b"\n\n\r\n")).split()
+        assert (word, began - 1 < float(sent_at) < time.time() + 1) == (b"heartbeat", True)
 
     with_push(test, heartbeat_seconds=0.01)
 

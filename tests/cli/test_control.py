@@ -1,4 +1,4 @@
-from tests.processes import complaint, free_port, loopstop
+from tests.processes import complaint, eventually, free_port, loopstop
 from tests.traces import Agent
 
 
@@ -12,7 +12,8 @@ def test_a_session_is_listed_killed_and_released(server, session_id):
     assert session_id in command("sessions")
     command("kill", session_id, "--reason", "[bold]wrong\x1b[2J")
     assert server.get("/check", session=session_id)["reason"] == "[bold]wrong\x1b[2J"
-    assert "[bold]wrong\\x1b[2J" in command("orders")
+    assert "no end" in (listed := command("orders"))
+    assert "[bold]wrong\\x1b[2J" in listed
     command("release", session_id)
     assert server.get("/check", session=session_id)["allow"]
 
@@ -29,6 +30,8 @@ def test_killing_everything_needs_a_yes_and_its_release_leaves_narrower_orders(s
 
 def test_mistakes_are_named(server):
     assert "say whom to stop" in complaint(loopstop("kill", "--url", server.url))
+    assert "the user is empty" in complaint(loopstop("pause", "--user", "", "--url", server.url))
+    assert "needs a reason" in complaint(loopstop("kill", "a", "--reason", " ", "--url", server.url))
     assert "no standing order" in complaint(loopstop("release", "nope", "--url", server.url))
     assert "no server answers" in complaint(
         loopstop("kill", "a", "--reason", "x", "--url", f"http://127.0.0.1:{free_port()}")
@@ -38,3 +41,15 @@ def test_mistakes_are_named(server):
 def test_killing_a_session_that_was_never_seen_says_so(server):
     done = loopstop("kill", "tpyo", "--reason", "a test", "--url", server.url)
     assert (done.returncode, "no spans of a session 'tpyo'" in done.stderr) == (0, True)
+
+
+def test_an_order_on_a_service_that_no_process_has_says_so(server, session_id):
+    eventually(lambda: not server.get("/reach", all=True)["early"])
+    server.send(Agent(session_id).loop(1).spans, service=session_id)
+    for command, service, warns in (
+        ("kill", "tpyo", True),
+        ("observe", "tpyo", True),
+        ("kill", session_id, False),
+    ):
+        done = loopstop(command, "--service", service, "--reason", "a test", "--url", server.url)
+        assert (done.returncode, "no process that the server knows fits" in done.stderr) == (0, warns)

@@ -75,7 +75,7 @@ def test_a_pause_outlasts_a_restart_and_its_approval_holds_though_the_finding_re
     assert (waiting(fleet.server.start()), fleet.requests("Slow down")) == (order, 1)
     assert fleet.server.call("POST", f"/api/v1/pauses/{order}/approval").json()["state"] == "released"
     assert worker.outcome() == "Done."
-    eventually(lambda: fleet.server.report("s")["llm_calls"] == 4)
+    eventually(lambda: fleet.server.report("s").get("llm_calls") == 4)
     assert fleet.server.get("/orders") == []
 
 

@@ -269,3 +269,19 @@ def test_an_agent_leaves_a_policy_that_it_cannot_read_to_the_server(scripted, ev
         done = processes.loopstop("run", "--url", url, "--", *processes.AGENT, env=model.environment)
     assert (done.returncode, len(model.requests)) == ((3, 0) if is_ordered else (0, 9))
     assert done.stderr.count("cannot read its server's policy") == 1
+
+
+def test_the_status_says_which_policy_each_service_holds(fleet_under):
+    fleet = fleet_under("")
+    for worker in (fleet.worker("follower"), fleet.worker("loner", "--policy", "default")):
+        assert worker.do("Greet") == "Done."
+
+    def held():
+        return {one["service"]: one["version"] for one in fleet.server.get("/policy")["holders"]}
+
+    eventually(lambda: held() == {"follower": 1, "loner": None})
+    push(fleet.server, steps(99))
+    eventually(lambda: held() == {"follower": 2, "loner": None})
+    status = command(fleet.server, "policy", "status")
+    assert "follower (1 process) holds this version" in status
+    assert "loner (1 process) holds a policy of its own" in status

@@ -91,6 +91,46 @@ def test_a_process_that_dies_before_it_confirms_is_not_taken_for_stopped(fleet, 
     eventually(lambda: fleet.states(order) == {session_id: "unconfirmed"})
 
 
+def test_a_restart_makes_nothing_look_stopped_that_was_not(fleet_under, spawn):
+    fleet = fleet_under("")
+    server, frozen, dying = fleet.server, fleet.worker(), fleet.worker()
+    fleet.at_work(frozen, "Slow frozen", session="frozen", awaited=True)
+    fleet.at_work(dying, "Slow dying", session="dying")
+    server.send(Agent("foreign").loop(1).spans)
+    eventually(lambda: server.get("/reach", all=True)["sessions"] == 3)
+    frozen.process.send_signal(signal.SIGSTOP)
+    try:
+        order = server.kill(all=True)
+        eventually(lambda: server.get(f"/orders/{order}")["outstanding"])
+        eventually(lambda: fleet.states(order)["dying"] == "stopping")
+        server.stop(signal.SIGKILL)
+        dying.process.kill()
+        server.start()
+        expected = {"foreign": "not_stoppable", "frozen": "unconfirmed", "dying": "unconfirmed"}
+        assert fleet.states(order) == expected
+    finally:
+        frozen.process.send_signal(signal.SIGCONT)
+    eventually(lambda: fleet.states(order) == expected | {"frozen": "stopped"})
+    server.release(order)
+    assert fleet.states(order) == expected | {"frozen": "stopped"}
+
+
+def test_waiting_goes_on_through_a_restart(fleet_under, spawn):
+    fleet = fleet_under("")
+    worker = fleet.at_work(fleet.worker(), "Slow down", session="s")
+    waiting = spawn(
+        "kill", "s", "--reason", "a drill", "--wait", "--timeout", "2m", "--url", fleet.server.url
+    )
+    assert waiting.stdout.readline() == "Ordered a stop to session s.\n"
+    (order,) = fleet.server.get("/orders")
+    eventually(lambda: fleet.states(order["id"]) == {"s": "stopping"})
+    fleet.server.stop(signal.SIGKILL)
+    fleet.server.start()
+    fleet.go["Slow down"].set()
+    assert worker.outcome().startswith("killed: a drill")
+    assert (waiting.wait(120), "1 of 1 confirmed stopped" in waiting.stdout.read()) == (0, True)
+
+
 def test_spans_that_start_after_the_order_mark_a_session_as_still_running(server, session_id):
     def call_at(session, seconds_from_now):
         agent = Agent(session)
@@ -127,7 +167,7 @@ def test_a_users_place_is_freed_when_the_process_that_held_it_dies(fleet_under):
     fleet.at_work(first, "Slow first", session="first", user="ada")
     eventually(lambda: fleet.server.report("first").get("llm_calls"))
     second.start("Slow second", session="second", user="ada", awaited=True)
-    assert second.outcome() == "killed: its user already has 1 sessions at work, and the budget is 1"
+    assert second.outcome() == "killed: its user's budget of sessions at work is 1, and this is one more"
 
     first.process.kill()
     eventually(lambda: fleet.server.get("/reach", user="ada")["out_of_touch"])

@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from loopstop._internal.errors import shielded
 from loopstop._internal.link import Link
-from loopstop._internal.work import Conversation, Scope
+from loopstop._internal.work import Conversation, LocalSession, Scope
 from loopstop_detection.matches import Subject
 from loopstop_detection.orders import Order
 from loopstop_detection.presence import MOST_WORK, Work
@@ -31,9 +31,11 @@ class Attendance:
         self._conversations: WeakSet[Conversation] = WeakSet()
         # By order and session: the work that an order reached, and that has not ended.
         self._reached: Recent[tuple[str, str], Order] = Recent(2 * MOST_WORK)
+        # The same for work that has been refused a call, and is still in the middle of another.
+        self._stopping: Recent[tuple[str, str], tuple[Order, LocalSession]] = Recent(2 * MOST_WORK)
         self._due = threading.Event()
         self._closed = False
-        self._told: tuple[int, list[Subject]] | None = None
+        self._told: tuple[int, int | None, list[Subject]] | None = None
         self._told_at = 0.0
         self._thread = threading.Thread(target=self._run, name="loopstop presence", daemon=True)
         self._thread.start()
@@ -42,8 +44,19 @@ class Attendance:
         with self._lock:
             if isinstance(work, Scope):
                 self._scopes.add(work)
+                if work.running:
+                    work.running.conversation.session.calls.add(work)
             else:
                 self._conversations.add(work)
+                work.session.calls.add(work)
+
+    def note_refusal(self, order: Order, session: LocalSession) -> None:
+        """One branch's refusal confirms no stop while another that the order reaches is in a call."""
+        with self._lock:
+            if (order.id, session.id) in self._stopping or self._is_in_a_call(order, session):
+                self._stopping[order.id, session.id] = order, session
+            else:
+                self._link.acknowledge(order, "stopped", session.id)
 
     def confirm(self, orders: Sequence[Order]) -> None:
         """Acknowledge orders that are now in force, and name the work that each has reached."""
@@ -83,14 +96,31 @@ class Attendance:
 
     def _report(self, leaving: bool) -> None:
         with self._lock:
+            self._note_stops(leaving)
             self._note_ends([] if leaving else self._at_work(patient=True))
             subjects = [] if leaving else self._at_work()
         feed = self._link.feed
         is_stale = bool(subjects) and time.monotonic() - self._told_at > _REPEAT_SECONDS
-        if feed.connected and (leaving or is_stale or (feed.connections, subjects) != self._told):
-            telling = feed.connections, subjects
-            if self._link.present([_as_work(subject) for subject in subjects[:MOST_WORK]], leaving):
-                self._told, self._told_at = telling, time.monotonic()
+        telling = feed.connections, self._link.policy_version(), subjects
+        is_due = feed.connected and (leaving or is_stale or telling != self._told)
+        if is_due and self._link.present([_as_work(subject) for subject in subjects[:MOST_WORK]], leaving):
+            self._told, self._told_at = telling, time.monotonic()
+
+    def _note_stops(self, leaving: bool) -> None:
+        for key, (order, session) in list(self._stopping.items()):
+            if leaving or not self._is_in_a_call(order, session):
+                del self._stopping[key]
+                self._link.acknowledge(order, "stopped", session.id)
+            elif not self._link.feed.stands(order):
+                del self._stopping[key]
+
+    def _is_in_a_call(self, order: Order, session: LocalSession) -> bool:
+        process = self._link.subject()
+        return any(
+            order.reaches(one.subject(process))
+            for one in list(session.calls)
+            if (one.is_at_work() if isinstance(one, Scope) else one.is_asking and not one.is_refused)
+        )
 
     def _note_ends(self, subjects: Iterable[Subject]) -> None:
         if not self._reached:
@@ -113,10 +143,13 @@ class Attendance:
             latest = scope.conversations[-1] if scope.conversations else None
             if not scope.is_at_work():
                 self._scopes.discard(scope)
-            elif not (latest and latest.is_refused):
+            elif scope.running or not (latest and latest.is_refused):
                 subjects.append(latest.subject(process) if latest else scope.subject(process))
         for one in list(self._conversations):
-            in_tools = not one.is_refused and bool(+one.awaited)
+            # A thread may outlast the block that lent it its session.
+            is_lent = one.loan is not None and one.loan.scope is one.scope
+            is_over = one.scope is not None and not is_lent and not one.scope.is_at_work()
+            in_tools = not one.is_refused and not is_over and bool(+one.awaited)
             if one.is_asking or (in_tools and (patient or now - one.replied_ns < _PLAIN_TOOL_NS)):
                 subjects.append(one.subject(process))
             elif not in_tools:

@@ -69,9 +69,10 @@ class Conversations:
         )
 
     def restart_streams(self) -> None:
-        """After a fork, parent and child must not number their spans alike."""
+        """After a fork, parent and child must not number their spans alike, or claim each other's calls."""
         for session in list(self._sessions.values()):
             session.stream, session.sequence = new_id(), 0
+            session.calls.clear()
 
     def keep_reply(self, names: Sequence[str], reply: Message) -> None:
         for name in names:

@@ -12,24 +12,31 @@ class Followed:
 
     def __init__(self) -> None:
         self.policy = PRESETS["default"]
+        # The server's number for it. 0 before the first is heard, and for one that cannot be read.
+        self.version = 0
         self._text: object = 'extends = "default"\n'
+        self._is_readable = True
 
     def hear(self, event: Any) -> None:
         """Each connection brings the policy again, and only a change is taken up."""
-        text = event.get("text") if isinstance(event, dict) else None
-        if text == self._text:
-            return
+        told = event if isinstance(event, dict) else {}
+        if (text := told.get("text")) != self._text:
+            self._take_up(text)
+        version = told.get("version")
+        self.version = version if self._is_readable and isinstance(version, int) else 0
+
+    def _take_up(self, text: object) -> None:
         try:
             if not isinstance(text, str):
                 raise PolicyError("it is not TOML text")
-            policy = parse_policy(text.encode())
+            policy, self._is_readable = parse_policy(text.encode()), True
         except PolicyError as error:
             logger.warning(
                 "Loopstop cannot read its server's policy, so only the server judges this agent. "
                 "Upgrade Loopstop here. The cause: %s.",
                 printable(str(error), 300),
             )
-            policy = _judging_nothing(self.policy)
+            policy, self._is_readable = _judging_nothing(self.policy), False
         if policy.hash != self.policy.hash:
             self.policy = policy
         self._text = text

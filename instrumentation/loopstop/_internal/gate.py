@@ -13,7 +13,7 @@ from loopstop._internal.holds import Held, Holds, is_on_a_loop, would_block_a_lo
 from loopstop._internal.journal import Journal
 from loopstop._internal.link import Link
 from loopstop._internal.settings import Settings
-from loopstop._internal.work import Conversation
+from loopstop._internal.work import Conversation, LocalSession
 from loopstop_detection import stamps
 from loopstop_detection.findings import Finding, Stop
 from loopstop_detection.matches import Subject
@@ -49,6 +49,7 @@ class Gate:
         self._owns_process = owns_process
         self._refused: Recent[tuple[int, str], int] = Recent(16)
         self._watches: dict[OnKill, Conversation | None] = {}
+        self.on_refusal: Callable[[Order, LocalSession], None] = lambda *_: None
 
     def await_orders(self) -> None:
         if self._link and (seconds := self._link.seconds_to_wait()):
@@ -187,8 +188,8 @@ class Gate:
 
     def _tell(self, conversation: Conversation | None, killed: AgentKilled) -> None:
         with self._lock:
-            if conversation is None and not self._is_flood(killed):
-                self._acknowledge(killed)
+            if conversation is None and self._link and killed.order and not self._is_flood(killed):
+                self._link.acknowledge(killed.order, "stopped")
             news = conversation and self._record(conversation, killed)
         if news:
             logger.warning("%s", killed)
@@ -227,7 +228,8 @@ class Gate:
             return False
         session.told[stop] = None
         self._journal.note(conversation, "loopstop.stop", {stamps.STOP: stop})
-        self._acknowledge(killed)
+        if killed.order:
+            self.on_refusal(killed.order, session)
         return True
 
     def _is_flood(self, killed: AgentKilled) -> bool:
@@ -235,10 +237,6 @@ class Gate:
         second = (int(time.monotonic()), killed.reason)
         self._refused[second] = self._refused.get(second, 0) + 1
         return self._refused[second] > _STOPS_A_SECOND
-
-    def _acknowledge(self, killed: AgentKilled) -> None:
-        if self._link and killed.order:
-            self._link.acknowledge(killed.order, "stopped", killed.session_id)
 
 
 def _is_new(conversation: Conversation | None) -> bool:

@@ -63,6 +63,9 @@ class Link:
         match = order.match
         return match.fits_process(self._subject) and (not match.session or self._holds_session(match.session))
 
+    def policy_version(self) -> int | None:
+        return None if self._settings.own_policy else self._settings.followed.version
+
     def present(self, work: Sequence[Work], leaving: bool) -> bool:
         """For one thread. Returns False if it should be tried again."""
         resource = {encodable(key): encodable(as_word(v)) for key, v in self._subject.resource.items()}
@@ -71,6 +74,7 @@ class Link:
             service=encodable(self._subject.service),
             resource=resource,
             work=tuple(work),
+            policy_version=self.policy_version(),
             leaving=leaving,
         )
         return self._post(self._presence_client, "/api/v1/presence", json=presence.model_dump())

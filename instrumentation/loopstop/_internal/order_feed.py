@@ -24,6 +24,7 @@ _SILENCE_SECONDS = 30
 _FIRST_RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 4.0
 _PAUSES = 4096
+_HEARTBEAT = b": heartbeat"
 
 
 class OrderFeed:
@@ -138,9 +139,15 @@ class OrderFeed:
                 yield name, orjson.loads(value)
             elif field == b"data" and name == "policy":
                 self.on_policy(orjson.loads(value))
-            elif line.startswith(b":"):
-                with self._lock:
-                    self._orders.current(self._now())
+            elif line.startswith(_HEARTBEAT):
+                self._keep_time(line.removeprefix(_HEARTBEAT))
+
+    def _keep_time(self, server_time: bytes) -> None:
+        """An event that waited while this process was frozen has set its clock back. So can the system."""
+        with self._lock:
+            with suppress(ValueError):
+                self._server_ahead_seconds = float(server_time) - time.time()
+            self._orders.current(self._now())
 
     def _apply(self, name: str, data: Any) -> None:
         orders = []
@@ -153,6 +160,8 @@ class OrderFeed:
             if name == "standing":
                 self._orders = StandingOrders()
                 self.connections += 1
+                for approved in data.get("approved", ()):
+                    self._pauses[approved] = None
                 for own in filter(None, self._pauses.values()):
                     self._orders.add(own)
             for order in orders:

@@ -82,7 +82,8 @@ class Runtime:
         self.gate = Gate(settings, subject, self.lock, self.journal, self.link, owns_process)
         self.journal.on_kill, self.journal.spares = self.gate.reconsider, self.gate.spares
         self.journal.pause = self.gate.pause
-        if self.link:
+        if self.link and self._attendance:
+            self.gate.on_refusal = self._attendance.note_refusal
             self.link.on_change, self.link.feed.on_policy = self._orders_changed, self._hear_policy
             self.link.feed.start(parent.link.feed if parent and parent.link else None)
 

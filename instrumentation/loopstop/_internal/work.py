@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from opentelemetry.trace import SpanContext
 
@@ -46,6 +47,8 @@ class LocalSession:
         self.lookout = Lookout(policy) if "warn_model" in policy.guards_in_use else None
         # Tool calls that have begun and not ended, by run and ledger.
         self.under_way: Counter[tuple[str, str]] = Counter()
+        # The conversations that have made a request, and the scopes of traced tools.
+        self.calls: WeakSet[Conversation | Scope] = WeakSet()
         self.prompts = Prompts(policy.pacing.seconds)
         self.stream = new_id()
         self.sequence = 0
