@@ -13,7 +13,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups = {
         one.name: (one.annotation, inspect.signature(one.annotation).parameters)
         for one in signature.parameters.values()
-        if is_dataclass(one.annotation)
+        if isinstance(one.annotation, type) and is_dataclass(one.annotation)
     }
     flat = [
         member.replace(kind=member.KEYWORD_ONLY)
