@@ -97,6 +97,10 @@ class Meter:
         """Exports."""
         return self.exports("stored") / (time.monotonic() - self._started)
 
+    def spans_a_second(self) -> float:
+        """Received."""
+        return self.grown("loopstop_spans_total") / (time.monotonic() - self._started)
+
     def cores(self) -> float:
         """Those of the whole process, with the embedded ClickHouse."""
         return self.grown("process_cpu_seconds_total") / (time.monotonic() - self._started)

@@ -1,15 +1,17 @@
 """The HTTP application."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from loopstop_api import openapi, pages, sign_in
 from loopstop_api.access import Access
+from loopstop_api.crowd import EXPORTS
 from loopstop_api.tokens import Tokens
 from loopstop_api.turnstile import Turnstile
 from loopstop_detection.text import printable
@@ -19,7 +21,7 @@ from loopstop_processor.errors import Unavailable
 _MOST_API_BYTES = 8 << 20
 
 
-def create_app(routers: Iterable[APIRouter], tokens: Tokens) -> FastAPI:
+def create_app(routers: Sequence[APIRouter], tokens: Tokens) -> FastAPI:
     app = FastAPI(
         title="Loopstop",
         description=openapi.DESCRIPTION,
@@ -31,6 +33,7 @@ def create_app(routers: Iterable[APIRouter], tokens: Tokens) -> FastAPI:
         # Where OTEL_EXPORTER_OTLP_ENDPOINT names this server, it would trace its own tracing without end.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    app.add_middleware(_short_way_for_exports, routers)
     app.add_middleware(Turnstile)
     app.add_middleware(_limiting_bodies)
     app.add_middleware(Access, tokens=tokens)
@@ -61,6 +64,19 @@ def create_app(routers: Iterable[APIRouter], tokens: Tokens) -> FastAPI:
     from_routes = app.openapi
     app.openapi = lambda: openapi.completed(from_routes())  # type: ignore[method-assign]
     return app
+
+
+def _short_way_for_exports(app: ASGIApp, routers: Sequence[APIRouter]) -> ASGIApp:
+    """These take the bare request. For a small export, routing would cost as much as its spans do."""
+    routes = (route for router in routers for route in router.routes if isinstance(route, APIRoute))
+    endpoints = {route.path: route.endpoint for route in routes if route.path.startswith(EXPORTS)}
+
+    async def shortened(scope: Scope, receive: Receive, send: Send) -> None:
+        endpoint = endpoints.get(scope["path"]) if scope.get("method") == "POST" else None
+        respond = await endpoint(Request(scope, receive)) if endpoint else app
+        await respond(scope, receive, send)
+
+    return shortened
 
 
 def _limiting_bodies(app: ASGIApp) -> ASGIApp:

@@ -169,7 +169,9 @@ class Pipeline:
             rows.add_alias(alias, session_id)
         self._judge()
         stored = Stored(batch.rejected, batch.first_fault)
-        self._writer.write(rows, lambda failure: self._answer(export, failure or stored))
+        self._writer.write(
+            rows, lambda failure: self._answer(export, failure or stored), not self._exports.empty()
+        )
 
     def _tend(self) -> None:
         if time.monotonic() >= self._tend_at:

@@ -1,6 +1,6 @@
 """The spans of one export request, each both as the engine reads it and as it was sent."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from loopstop_processor.right_of_way import right_of_way
 
 # The last moment that ClickHouse's DateTime64(9) can hold, in 2262.
 _LATEST_NS = 2**63 - 1
+_ERROR = trace_pb2.Status.STATUS_CODE_ERROR
 
 
 @dataclass(slots=True)
@@ -39,13 +40,13 @@ class Batch:
         for group in request.resource_spans:
             resource = _attributes(group.resource.attributes)
             for scoped in group.scope_spans:
-                envelope = _envelope(group, scoped)
+                envelope, scope = _envelope(group, scoped), scoped.scope.name
                 for original in scoped.spans:
                     right_of_way.give_way()
-                    if fault := _fault(original):
+                    span = _span(original, resource, scope)
+                    if fault := _fault(span):
                         self.reject(fault)
                     else:
-                        span = _span(original, resource, scoped.scope.name)
                         self.spans.append(Received(span, original, envelope))
 
 
@@ -66,36 +67,38 @@ def _envelope(group: trace_pb2.ResourceSpans, scoped: trace_pb2.ScopeSpans) -> b
     return envelope.SerializeToString()
 
 
-def _fault(span: trace_pb2.Span) -> str:
-    if len(span.trace_id) != 16 or not any(span.trace_id):
+def _fault(span: Span) -> str:
+    if len(span.trace_id) != 32 or not span.trace_id.strip("0"):
         return "a trace id must be 16 bytes, not all zero"
-    if len(span.span_id) != 8 or not any(span.span_id):
+    if len(span.span_id) != 16 or not span.span_id.strip("0"):
         return "a span id must be 8 bytes, not all zero"
-    if max(span.start_time_unix_nano, span.end_time_unix_nano) > _LATEST_NS:
+    if span.start_ns > _LATEST_NS or span.end_ns > _LATEST_NS:
         return "a span's time must be before the year 2262"
     return ""
 
 
 def _span(span: trace_pb2.Span, resource: dict[str, Any], scope: str) -> Span:
+    # Each reading of a field makes a Python object, so none is read twice.
+    parent, events = span.parent_span_id, span.events
     return Span(
-        trace_id=span.trace_id.hex(),
-        span_id=span.span_id.hex(),
-        parent_id=span.parent_span_id.hex() if any(span.parent_span_id) else "",
-        name=span.name,
-        start_ns=span.start_time_unix_nano,
-        end_ns=span.end_time_unix_nano,
-        attributes=_attributes(span.attributes),
-        resource=resource,
-        scope=scope,
-        error=span.status.code == trace_pb2.Status.STATUS_CODE_ERROR,
-        events=[(event.name, _attributes(event.attributes)) for event in span.events],
-        cut_short=span.dropped_attributes_count > 0,
+        span.trace_id.hex(),
+        span.span_id.hex(),
+        parent.hex() if any(parent) else "",
+        span.name,
+        span.start_time_unix_nano,
+        span.end_time_unix_nano,
+        _attributes(span.attributes),
+        resource,
+        scope,
+        span.status.code == _ERROR,
+        [(event.name, _attributes(event.attributes)) for event in events] if events else (),
+        span.dropped_attributes_count > 0,
     )
 
 
-def _attributes(pairs: Iterable[KeyValue]) -> dict[str, Any]:
-    # Most values are strings, and asking for the string first saves a call for each of them.
-    return {pair.key: pair.value.string_value or _value(pair.value) for pair in pairs}
+def _attributes(pairs: Sequence[KeyValue]) -> dict[str, Any]:
+    # Most values are strings or counts. A slice is made in one call, where iterating takes one an item.
+    return {pair.key: (one := pair.value).string_value or one.int_value or _value(one) for pair in pairs[:]}
 
 
 def _value(value: AnyValue) -> Any:
@@ -103,7 +106,7 @@ def _value(value: AnyValue) -> Any:
         case None:
             return None
         case "array_value":
-            return [_value(item) for item in value.array_value.values]
+            return [item.string_value or _value(item) for item in value.array_value.values[:]]
         case "kvlist_value":
             return _attributes(value.kvlist_value.values)
         case "bytes_value":

@@ -39,10 +39,10 @@ class Rows:
     def add_span(self, session_id: str, received: Received, step: Step) -> None:
         span = received.span
         self.spans.append([
-            *(session_id, span.trace_id, span.span_id, span.parent_id, span.name, step.kind.value),
-            *(step.service, step.agent, step.user, step.model, step.tool, step.error),
-            *(step.input_tokens, step.output_tokens, step.start_ns, step.end_ns, self.received_ms),
-            *(received.envelope, received.original.SerializeToString(), b""),
+            session_id, span.trace_id, span.span_id, span.parent_id, span.name, step.kind.value,
+            step.service, step.agent, step.user, step.model, step.tool, step.error,
+            step.input_tokens, step.output_tokens, step.start_ns, step.end_ns, self.received_ms,
+            received.envelope, received.original.SerializeToString(), b"",
         ])  # fmt: skip
 
     def add_alias(self, alias: str, session_id: str) -> None:

@@ -18,7 +18,8 @@ logger = logging.getLogger("loopstop.store")
 
 Done = Callable[[Unavailable | None], None]
 
-# An insert costs about the same however small, so a trickle waits a moment for company.
+# An insert costs about the same however small, and each leaves a part to be merged. So rows wait a moment for
+# company, unless there are enough of them and no more are on their way.
 _LINGER_SECONDS = 0.1
 _ENOUGH_SPANS = 256
 _RETRY_SECONDS = 1.0
@@ -34,6 +35,7 @@ class Writer:
         self._changed = threading.Condition()
         self._waiting: list[tuple[Rows, Done | None]] = []
         self._waiting_spans = 0
+        self._is_enough = False
         self._closing = False
         self._failed = False
         # A sender resends refused spans, but these are made only once, so they are kept until stored.
@@ -46,12 +48,14 @@ class Writer:
     def failing(self) -> bool:
         return self._failed or not self._clients.are_open
 
-    def write(self, rows: Rows, done: Done | None = None) -> None:
+    def write(self, rows: Rows, done: Done | None = None, more_to_come: bool = False) -> None:
         """Queue rows. `done` is called on the writer's thread, with the failure if there was one."""
         with self._changed:
             self._waiting.append((rows, done))
             self._waiting_spans += len(rows.spans)
-            self._changed.notify()
+            self._is_enough |= bool(rows.spans) and not more_to_come and self._waiting_spans >= _ENOUGH_SPANS
+            if self._is_enough or len(self._waiting) == 1:
+                self._changed.notify()
 
     def close(self) -> None:
         with self._changed:
@@ -65,11 +69,9 @@ class Writer:
             with self._changed:
                 retry = _RETRY_SECONDS if any(self._owed.values()) else None
                 self._changed.wait_for(lambda: self._waiting or self._closing, retry)
-                self._changed.wait_for(
-                    lambda: self._waiting_spans >= _ENOUGH_SPANS or self._closing, _LINGER_SECONDS
-                )
+                self._changed.wait_for(lambda: self._is_enough or self._closing, _LINGER_SECONDS)
                 group, self._waiting, self._waiting_spans = self._waiting, [], 0
-                closing = self._closing
+                closing, self._is_enough = self._closing, False
             failure = self._try_commit([rows for rows, _ in group])
             for _, done in group:
                 if done:
