@@ -45,6 +45,13 @@ class _Figures(Collector):
         for action in Action:
             findings.add_metric([action], counts[action])
         yield findings
+        recalls = CounterMetricFamily("loopstop_recalls", "Sessions sought in the store.", labels=["outcome"])
+        for outcome in ("rebuilt", "not_found", "given_up"):
+            recalls.add_metric([outcome], counts[outcome])
+        yield recalls
+        yield CounterMetricFamily(
+            "loopstop_crowded_out", "Sessions that left to make room.", counts["crowded_out"]
+        )
         standing = [order.effect for order in self._orders.standing()]
         orders = GaugeMetricFamily("loopstop_standing_orders", "Orders that stand.", labels=["effect"])
         for effect in get_args(Effect):

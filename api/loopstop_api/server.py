@@ -41,6 +41,7 @@ from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
 from loopstop_processor.policy_book import PolicyBook
 from loopstop_processor.policy_file import PolicyFile
+from loopstop_processor.recall import Recall
 from loopstop_processor.store.clients import Clients
 from loopstop_processor.store.database import Database
 from loopstop_processor.store.reader import Reader
@@ -113,7 +114,10 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         policy_file = stack.enter_context(closing(PolicyFile(settings.policy, policy_book)))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, policy_file.reload)
         reader, writer = Reader(clients), stack.enter_context(closing(Writer(clients)))
-        pipeline = stack.enter_context(closing(Pipeline(policy_book.policy, orders, writer, notices.found)))
+        recall = stack.enter_context(closing(Recall(Reader(clients, recalling=True))))
+        pipeline = stack.enter_context(
+            closing(Pipeline(policy_book.policy, orders, writer, notices.found, recall))
+        )
         history = stack.enter_context(
             closing(History(reader, writer, lambda: pipeline.policy, pipeline.tension))
         )

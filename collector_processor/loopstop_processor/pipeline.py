@@ -23,6 +23,7 @@ from loopstop_processor.live import Found, LiveSessions
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.otlp.batch import Batch
 from loopstop_processor.otlp.compression import inflate
+from loopstop_processor.recall import Recall
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.roster import Roster
 from loopstop_processor.spending import Spending
@@ -63,6 +64,7 @@ class Pipeline:
         orders: OrderBook,
         writer: Writer,
         on_finding: Callable[[Found, bool], None] | None = None,
+        recall: Recall | None = None,
     ) -> None:
         """`on_finding` hears of each finding once, and whether it stops the agent. It must not wait."""
         self._on_finding = on_finding
@@ -72,11 +74,12 @@ class Pipeline:
         self.roster = Roster()
         self.breakers = Breakers(lambda *whom: self.policy.rules(*whom).breaker, orders, self.roster)
         self._spending = Spending(lambda: self.policy, orders)
-        self._live = LiveSessions(policy, self.roster, self._spending)
+        self._live = LiveSessions(policy, self.roster, self._spending, recall)
         self._live.on_call = self.breakers.note_call
         self.spend_rate, self.used = self._live.spend_rate, self._live.used
         self._tend_at = 0.0
         self._known_findings: Recent[str, None] = Recent(100_000)
+        self._live.on_record = lambda ids: self._known_findings.update(dict.fromkeys(ids))
         self._exports: queue.SimpleQueue[_Export | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._unanswered_bytes = 0
@@ -114,11 +117,11 @@ class Pipeline:
     def counts(self) -> Counter[str]:
         with self._lock:
             return self._counts + Counter(
-                live_sessions=len(self._live), unanswered_bytes=self._unanswered_bytes
+                self._live.counts, live_sessions=len(self._live), unanswered_bytes=self._unanswered_bytes
             )
 
     def close(self) -> None:
-        """Finish the exports already submitted. Steps that still wait for others are left to replays."""
+        """Finish the submitted exports. Steps that still wait are judged if their session comes back."""
         self._exports.put(None)
         self._thread.join()
         try:
@@ -136,6 +139,7 @@ class Pipeline:
                 self._judge()
                 continue
             if export is None:
+                self._live.close()
                 return
             try:
                 self._take_in(export)
@@ -155,22 +159,18 @@ class Pipeline:
             right_of_way.give_way()
             step = read_step(received.span)
             step.token = export.token
-            session_id = self._live.add(step, now)
+            session_id = self._live.add(step, now, rows.received_ms)
             if step.kind in CALLS:
                 self.roster.note_call(session_id, step, received.span.resource)
             rows.add_span(session_id, received, step)
-            if step.finding and step.stamp and step.finding.id not in self._known_findings:
-                # The agent has stopped itself, but only an order reaches what it started elsewhere.
-                observing = self.policy.rules(step.service, step.agent).mode == "observe"
-                # An agent that has paused itself is waiting for an order to be approved.
-                observing &= step.finding.action is not Action.PAUSE
-                self._act_on(Found(session_id, step.finding, step, observing or step.stamp.observing), rows)
         for alias, session_id in self._live.take_aliases():
             rows.add_alias(alias, session_id)
         self._judge()
         stored = Stored(batch.rejected, batch.first_fault)
-        self._writer.write(
-            rows, lambda failure: self._answer(export, failure or stored), not self._exports.empty()
+        self._live.then_store(
+            lambda: self._writer.write(
+                rows, lambda failure: self._answer(export, failure or stored), not self._exports.empty()
+            )
         )
 
     def _tend(self) -> None:
@@ -189,7 +189,8 @@ class Pipeline:
         rows = Rows()
         try:
             for found in self._live.judge(time.monotonic()):
-                self._act_on(found, rows)
+                if not (found.is_agents_own and found.finding.id in self._known_findings):
+                    self._act_on(found, rows)
         except Exception:
             logger.exception("A session could not be judged. Its spans are stored all the same.")
         if rows.findings:

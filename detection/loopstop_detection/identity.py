@@ -37,6 +37,23 @@ class SessionIndex:
         if step.kind is MODEL and not step.stamp and (pair := self._strays.pair(step)):
             self._take_home(*pair)
 
+    def restore(self, name: str, session: str, is_explicit: bool) -> None:
+        """Take in what was once known: that this name stands for this session."""
+        if is_explicit:
+            self._explicit[session] = None
+        self._join(name, session)
+
+    def leave_open(self, step: Step) -> None:
+        """Let a later request continue this step's reply. `learn` does this too."""
+        # All hidden replies look alike, and would join strangers.
+        if not step.turn or step.reply is None or (step.says is None and not step.reply.calls):
+            return
+        leaves = _within(step, step.turn.history.links(step.reply))
+        if later := self._early_requests.claim(leaves):
+            self._join(later, step.trace_id)
+        else:
+            self._replies.offer(leaves, step.trace_id)
+
     def session_of(self, step: Step) -> str:
         return (
             step.session or self._by_parent.get(step.trace_id + step.parent_id) or self.resolve(step.trace_id)
@@ -79,18 +96,9 @@ class SessionIndex:
             self._early_requests.offer(continues, step.trace_id)
         # A request that failed leaves the conversation where it was, for its retry to continue.
         # But a reply that nobody was seen to give may be a greeting that every conversation opens with.
-        if step.reply is None:
-            if earlier:
-                self._replies.offer(continues, step.trace_id)
-            return
-        # All hidden replies look alike, and would join strangers.
-        if step.says is None and not step.reply.calls:
-            return
-        leaves = _within(step, step.turn.history.links(step.reply))
-        if later := self._early_requests.claim(leaves):
-            self._join(later, step.trace_id)
-        else:
-            self._replies.offer(leaves, step.trace_id)
+        if step.reply is None and earlier:
+            self._replies.offer(continues, step.trace_id)
+        self.leave_open(step)
 
     def _take_home(self, stray: str, home: str) -> None:
         # Strays of identical conversations can be crossed, and must not join the conversations themselves.

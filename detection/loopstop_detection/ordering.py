@@ -74,6 +74,10 @@ class ReorderBuffer:
         for place, _, due, item in sorted(other._ready):
             self._push(place[1:], due, item)
 
+    def waiting(self) -> list[Step]:
+        early = (step for stream in self._broken.values() for step in stream.early.values())
+        return [*(item for *_, item in self._ready if isinstance(item, Step)), *early]
+
     def next_due(self) -> float | None:
         if not self._broken:
             return self._ready[0][2] if self._ready else None

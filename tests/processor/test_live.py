@@ -135,3 +135,11 @@ def test_a_users_fourth_session_at_work_is_found_under_the_strict_preset():
     start("after one has answered")
     start("after the others fell silent", later=120)
     assert set(timeline.found) == {("e", "budget_user_sessions")}
+
+
+def test_a_session_with_too_many_waiting_steps_has_them_judged_at_once(monkeypatch):
+    monkeypatch.setattr("loopstop_processor.live.MAX_WAITING_STEPS", 10)
+    spans = stamped(Agent().prompt("Go.").loop(7).spans)
+    timeline = Timeline().arrive(spans[2:12])
+    assert timeline.found == []
+    assert timeline.arrive(spans[12:13]).found == [("s1", "repeat")]

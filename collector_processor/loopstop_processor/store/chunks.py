@@ -37,8 +37,7 @@ def join(chunk_ids: bytes, contents: Mapping[bytes, bytes], joined: dict[bytes, 
     for name in ids:
         if name not in joined:
             content = contents[name]
-            is_list = len(content) % ID_BYTES == 0 and _list_id(content) == name
-            joined[name] = join(content, contents, joined) if is_list else content
+            joined[name] = join(content, contents, joined) if listed_in(name, content) else content
     return b"".join([joined[name] for name in ids])
 
 
@@ -60,6 +59,11 @@ def chunk_id(chunk: bytes) -> bytes:
 
 def ids_in(chunk_ids: bytes) -> list[bytes]:
     return [chunk_ids[start : start + ID_BYTES] for start in range(0, len(chunk_ids), ID_BYTES)]
+
+
+def listed_in(name: bytes, content: bytes) -> list[bytes]:
+    """The ids that this chunk holds, if it is a list."""
+    return ids_in(content) if len(content) % ID_BYTES == 0 and _list_id(content) == name else []
 
 
 def _list_id(listed: bytes) -> bytes:

@@ -18,17 +18,17 @@ _RETRY_SECONDS = 1.0
 
 
 class Clients:
-    """One for queries and one for the writer, since calls on one client take turns."""
+    """One each for queries, the writer and returning sessions, since calls on one client take turns."""
 
     def __init__(self, database: Database) -> None:
         """Raises CannotStart for a store that can never work. One that is away is tried until it is back."""
         self._database = database
-        self._open: tuple[Client, Client] | None = None
+        self._open: tuple[Client, ...] | None = None
         self._trouble: Exception = Unavailable(f"{database} has not answered")
         self._tried = threading.Event()
         self._closed = threading.Event()
         if database.is_embedded:
-            self._open = database.open()
+            self._open = *database.open(), database.connect()
             return
         # A daemon, since a server that hangs holds it for minutes.
         threading.Thread(target=self._keep_trying, name="loopstop-store", daemon=True).start()
@@ -44,15 +44,18 @@ class Clients:
         return self._open is not None
 
     def for_reading(self) -> Client:
-        return self._both()[0]
+        return self._all()[0]
 
     def for_writing(self) -> Client:
-        return self._both()[1]
+        return self._all()[1]
+
+    def for_recalling(self) -> Client:
+        return self._all()[2]
 
     @contextmanager
     def for_long_work(self) -> Iterator[Client]:
         """A client that nobody else waits for. Raises Unavailable, for its failures too."""
-        self._both()
+        self._all()
         try:
             with self._database.connect() as client:
                 yield client
@@ -64,7 +67,7 @@ class Clients:
         for client in self._open or ():
             client.close()
 
-    def _both(self) -> tuple[Client, Client]:
+    def _all(self) -> tuple[Client, ...]:
         if not self._open:
             raise Unavailable(str(self._trouble))
         return self._open
@@ -72,7 +75,7 @@ class Clients:
     def _keep_trying(self) -> None:
         while not self._open and not self._closed.is_set():
             try:
-                self._open = self._database.open()
+                self._open = *self._database.open(), self._database.connect()
             except Exception as error:
                 # Even a wrong password ends nothing by now: agents rely on this process.
                 if self._tried.is_set() and type(error) is not type(self._trouble):

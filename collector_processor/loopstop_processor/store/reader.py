@@ -1,8 +1,9 @@
 """Reading sessions back. Every value reaches ClickHouse as a parameter, never as part of a query's text."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from clickhouse_connect.driver.exceptions import ClickHouseError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -16,6 +17,13 @@ from loopstop_processor.store.database import brief
 
 # Over HTTP, parameters travel in the URL.
 _NAMES_PER_QUERY = 1000
+_SPANS = """
+    SELECT session_id, trace_id, span_id, token, toUnixTimestamp64Milli(received_at),
+        envelope, body, chunk_ids
+    FROM spans WHERE session_id IN {names:Array(String)}
+"""
+_CHUNKS = "SELECT session_id, id, content FROM chunks WHERE session_id IN {names:Array(String)}"
+_BINARY = ("envelope", "body", "chunk_ids")
 
 
 @dataclass(frozen=True)
@@ -25,9 +33,33 @@ class SessionNames:
     every: list[str]
 
 
+class StoredSpan(NamedTuple):
+    # The name that its session had when it arrived.
+    name: str
+    trace_id: str
+    span_id: str
+    token: str
+    received_ms: int
+    envelope: bytes
+    body: bytes
+
+
+def as_request(spans: Iterable[StoredSpan]) -> ExportTraceServiceRequest:
+    """Each span once, and just as it was sent."""
+    request = ExportTraceServiceRequest()
+    groups: dict[bytes, Any] = {}
+    for span in {(span.trace_id, span.span_id): span for span in spans}.values():
+        if span.envelope not in groups:
+            groups[span.envelope] = request.resource_spans.add()
+            groups[span.envelope].MergeFromString(span.envelope)
+        groups[span.envelope].scope_spans[0].spans.add().MergeFromString(span.body)
+    return request
+
+
 class Reader:
-    def __init__(self, clients: Clients) -> None:
-        self._clients = clients
+    def __init__(self, clients: Clients, recalling: bool = False) -> None:
+        """Sessions come back on a client of their own, so that they wait behind nobody's query."""
+        self._client = clients.for_recalling if recalling else clients.for_reading
 
     def names(self, name: str) -> SessionNames:
         """The session that this id or alias stands for."""
@@ -36,33 +68,32 @@ class Reader:
 
     def spans(self, session: SessionNames) -> ExportTraceServiceRequest:
         """The session's spans, each once and just as it was sent."""
-        rows = self.among(
-            "SELECT session_id, trace_id, span_id, envelope, body, chunk_ids FROM spans "
-            "WHERE session_id IN {names:Array(String)}",
-            session.every,
-            binary=("envelope", "body", "chunk_ids"),
-        )
-        contents = dict(
-            self.among(
-                "SELECT id, content FROM chunks WHERE session_id IN {names:Array(String)}",
-                {row[0] for row in rows if row[5]},
-                binary=("id", "content"),
-            )
-        )
-        request = ExportTraceServiceRequest()
-        groups: dict[bytes, Any] = {}
-        joined: dict[bytes, bytes] = {}
-        for *_, envelope, body, chunk_ids in {(row[1], row[2]): row for row in rows}.values():
-            try:
-                whole = body or chunks.join(chunk_ids, contents, joined)
-            except KeyError:
-                # It has expired or is being deleted, and its chunks went first.
-                continue
-            if envelope not in groups:
-                groups[envelope] = request.resource_spans.add()
-                groups[envelope].MergeFromString(envelope)
-            groups[envelope].scope_spans[0].spans.add().MergeFromString(whole)
-        return request
+        return as_request(self.stored_spans(session.every))
+
+    def stored_spans(self, names: Iterable[str]) -> list[StoredSpan]:
+        """All under these names, with their copies."""
+        rows = self.among(_SPANS, names, _BINARY)
+        contents = self.among(_CHUNKS, {row[0] for row in rows if row[-1]}, ("id", "content"))
+        return _whole(rows, {chunk: content for _, chunk, content in contents})
+
+    def some_spans(self, names: Iterable[str], condition: str, **values: Any) -> list[StoredSpan]:
+        """Those that also meet this SQL. No other span's chunks are read."""
+        rows = self.among(f"{_SPANS} AND {condition}", names, _BINARY, **values)
+        wanted = {(row[0], chunk) for row in rows for chunk in chunks.ids_in(row[-1])}
+        contents: dict[bytes, bytes] = {}
+        while found := self._chunks(sorted(wanted)):
+            contents |= {chunk: content for _, chunk, content in found}
+            listed = ((name, chunks.listed_in(chunk, content)) for name, chunk, content in found)
+            wanted = {(name, chunk) for name, ids in listed for chunk in ids if chunk not in contents}
+        return _whole(rows, contents)
+
+    def _chunks(self, wanted: list[tuple[str, bytes]]) -> list[Any]:
+        query = _CHUNKS + " AND id IN arrayMap(id -> toFixedString(unhex(id), 16), {ids:Array(String)})"
+        found = []
+        for start in range(0, len(wanted), _NAMES_PER_QUERY):
+            names, ids = zip(*wanted[start : start + _NAMES_PER_QUERY], strict=True)
+            found += self.among(query, set(names), ("id", "content"), ids=[one.hex() for one in ids])
+        return found
 
     def holdings(self, names: list[str]) -> tuple[dict[str, str], dict[tuple[str, str], str]]:
         """The session that each name stands for, and that of each of their spans, by trace and span id."""
@@ -117,18 +148,18 @@ class Reader:
             newest = set(found)
         return sessions
 
-    def among(self, query: str, names: Iterable[str], binary: Sequence[str] = ()) -> list[Any]:
+    def among(self, query: str, names: Iterable[str], binary: Sequence[str] = (), **more: Any) -> list[Any]:
         listed = list(names)
         return [
             row
             for start in range(0, len(listed), _NAMES_PER_QUERY)
-            for row in self.query(query, {"names": listed[start : start + _NAMES_PER_QUERY]}, binary)
+            for row in self.query(query, {"names": listed[start : start + _NAMES_PER_QUERY]} | more, binary)
         ]
 
     def query(self, query: str, parameters: dict[str, Any], binary: Sequence[str] = ()) -> Sequence[Any]:
         try:
             formats: dict[str, Any] = dict.fromkeys(binary, "bytes")
-            return self._clients.for_reading().query(query, parameters, column_formats=formats).result_rows
+            return self._client().query(query, parameters, column_formats=formats).result_rows
         except ClickHouseError as error:
             raise Unavailable(f"the store cannot be read: {brief(error)}") from error
 
@@ -137,6 +168,16 @@ class Reader:
         if not rows:
             return
         try:
-            self._clients.for_reading().insert(table, [list(row.values()) for row in rows], list(rows[0]))
+            self._client().insert(table, [list(row.values()) for row in rows], list(rows[0]))
         except ClickHouseError as error:
             raise Unavailable(f"the store cannot be written: {brief(error)}") from error
+
+
+def _whole(rows: list[Any], contents: dict[bytes, bytes]) -> list[StoredSpan]:
+    spans = []
+    joined: dict[bytes, bytes] = {}
+    for *row, body, chunk_ids in rows:
+        # With a chunk missing, it has expired or is being deleted, and its chunks went first.
+        with suppress(KeyError):
+            spans.append(StoredSpan._make((*row, body or chunks.join(chunk_ids, contents, joined))))
+    return spans

@@ -18,7 +18,8 @@ COLUMNS = {
     "spans": [
         *("session_id", "trace_id", "span_id", "parent_span_id", "name", "kind"),
         *("service", "agent", "user", "model", "tool", "error", "input_tokens", "output_tokens"),
-        *("started_at", "ended_at", "received_at", "envelope", "body", "chunk_ids"),
+        *("started_at", "ended_at", "received_at", "token", "size"),
+        *("envelope", "body", "chunk_ids"),
     ],
 }
 SESSION, BODY, CHUNK_IDS = (COLUMNS["spans"].index(name) for name in ("session_id", "body", "chunk_ids"))
@@ -37,12 +38,12 @@ class Rows:
     received_ms: int = field(default_factory=now_ms)
 
     def add_span(self, session_id: str, received: Received, step: Step) -> None:
-        span = received.span
+        span, body = received.span, received.original.SerializeToString()
         self.spans.append([
             session_id, span.trace_id, span.span_id, span.parent_id, span.name, step.kind.value,
             step.service, step.agent, step.user, step.model, step.tool, step.error,
             step.input_tokens, step.output_tokens, step.start_ns, step.end_ns, self.received_ms,
-            received.envelope, received.original.SerializeToString(), b"",
+            step.token, len(body), received.envelope, body, b"",
         ])  # fmt: skip
 
     def add_alias(self, alias: str, session_id: str) -> None:
