@@ -116,8 +116,10 @@ class Pipeline:
 
     def counts(self) -> Counter[str]:
         with self._lock:
-            return self._counts + Counter(
-                self._live.counts, live_sessions=len(self._live), unanswered_bytes=self._unanswered_bytes
+            return (
+                self._counts
+                + self._live.counts
+                + Counter(live_sessions=len(self._live), unanswered_bytes=self._unanswered_bytes)
             )
 
     def close(self) -> None:

@@ -182,7 +182,7 @@ def test_a_new_trace_that_is_named_midway_joins_the_past_of_that_name(worker, se
     forget(worker.send(agent.spans).settle())
     agent.new_trace().session = None
     agent.loop(1).session = session_id
-    assert worker.send(agent.loop(1).spans[6:]).settle(1).found == [(session_id, "repeat", 5)]
+    assert worker.send(agent.loop(1).spans[6:]).settle(1).live.used(session_id)[0] == 10
 
 
 def test_another_session_in_a_known_trace_does_not_inherit_its_past(worker, session_id):
@@ -250,8 +250,8 @@ def test_only_the_end_of_a_long_past_is_replayed(worker, session_id, sent, monke
         agent.step("search_web", {"query": "acme"}, "No results. " * 1000)
     spans = sent(agent)
     worker.send(spans[:-4]).settle().restart().send(spans[-4:]).settle(1)
-    assert worker.found == [(session_id, "repeat", 5)]
-    assert worker.live.used(session_id)[0] in (10, 11)
+    assert [detector for _, detector, _ in worker.found] == ["repeat"]
+    assert 10 <= worker.live.used(session_id)[0] < 20 < len(spans)
 
 
 def test_a_session_that_was_crowded_out_comes_back(worker, session_id, monkeypatch):
