@@ -61,6 +61,8 @@ class ServerSettings:
     policy: str
     tokens: Tokens
     webhooks: WebhookSettings
+    # The URLs of NATS, if this is one node of several.
+    nats: str | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,10 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         database = Database(settings.data / data_folder.ENGINE, settings.clickhouse)
         clients = stack.enter_context(closing(Clients(database)))
         stack.enter_context(data_folder.scratch(settings.data))
+        if settings.nats:
+            from loopstop_processor.cluster.node import Node
+
+            stack.enter_context(closing(Node(settings.nats)))
 
         address = _bracketed(listener.getsockname()[0])
         url = f"http://{address}:{listener.getsockname()[1]}"

@@ -23,10 +23,20 @@ def serve(
         str | None,
         typer.Option(metavar="DSN", envvar="LOOPSTOP_CLICKHOUSE", help="A server to use for spans."),
     ] = None,
+    nats: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL[,URL]", envvar="LOOPSTOP_NATS", help="Be one node of a cluster on this NATS."
+        ),
+    ] = None,
     policy: PolicyOption = "default",
 ) -> None:
     """Take OTLP traces, find loops across processes, and push kill orders."""
     require_server_extra("serve", [name for name in SERVER_MODULES if not (clickhouse and name == "chdb")])
+    if nats:
+        require_server_extra("serve --nats", ["nats"])
+        if not clickhouse:
+            raise Failure("--nats needs --clickhouse, since all nodes keep their spans in one store")
     if port and port == grpc_port:
         raise Failure(f"--port and --grpc-port cannot both be {port}")
 
@@ -56,7 +66,7 @@ def serve(
     try:
         tokens, webhooks = Tokens.from_environment(os.environ), WebhookSettings.from_environment(os.environ)
         server.serve(
-            server.ServerSettings(host, port, grpc_port, folder, clickhouse, policy, tokens, webhooks),
+            server.ServerSettings(host, port, grpc_port, folder, clickhouse, policy, tokens, webhooks, nats),
             announce,
         )
     except CannotStart as error:

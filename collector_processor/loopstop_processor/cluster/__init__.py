@@ -1,0 +1,1 @@
+"""Several servers as one, on NATS JetStream. A single process never imports this package."""
