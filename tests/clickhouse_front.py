@@ -33,9 +33,9 @@ class Front(BaseHTTPRequestHandler):
         return self.answer(200, result)
 
     def run(self, text, parameters):
-        if insert := re.match(rb"(INSERT INTO .*?) FORMAT Native\n?", text):
+        if insert := re.match(rb"(INSERT INTO .*?) (FORMAT (?:Native|TabSeparated))\n?", text):
             self.server.upload.write_bytes(text[insert.end() :])
-            text = insert.group(1) + f" FROM INFILE '{self.server.upload}' FORMAT Native".encode()
+            text = insert.group(1) + f" FROM INFILE '{self.server.upload}' ".encode() + insert.group(2)
         wanted = re.search(rb"FORMAT (\w+)\s*$", text)
         output = wanted.group(1).decode() if wanted else "TabSeparated"
         return self.server.engine.query(text.decode(), output, params=parameters).bytes()

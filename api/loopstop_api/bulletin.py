@@ -43,6 +43,10 @@ class Bulletin:
             self._latest.append(notice)
         self._send(notice)
 
+    def forget(self, sessions: set[str]) -> None:
+        with self._lock:
+            self._latest = deque((one for one in self._latest if one.session not in sessions), maxlen=KEPT)
+
     def after(self, number: int) -> list[Notice]:
         with self._lock:
             return [notice for notice in self._latest if notice.number > number]

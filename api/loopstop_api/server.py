@@ -25,6 +25,7 @@ from loopstop_api import (
     queries,
     quotas,
     transfers,
+    upkeep,
 )
 from loopstop_api.app import create_app
 from loopstop_api.crowd import crowd
@@ -46,6 +47,8 @@ from loopstop_processor.store.clients import Clients
 from loopstop_processor.store.database import Database
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.writer import Writer
+from loopstop_processor.upkeep.keeper import Holders, Keeper
+from loopstop_processor.upkeep.retention import Retention
 
 _DRAIN_SECONDS = 10
 
@@ -61,6 +64,8 @@ class ServerSettings:
     policy: str
     tokens: Tokens
     webhooks: WebhookSettings
+    # None leaves it as it was last set.
+    retention: Retention | None = None
 
 
 @dataclass(frozen=True)
@@ -134,6 +139,9 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         await grpc_server.start()
         stack.push_async_callback(grpc_server.stop, _DRAIN_SECONDS)
 
+        # Only now, since a server that cannot start must delete nothing.
+        holders = Holders(clients, writer, pipeline, history, orders, notices.forget)
+        keeper = stack.enter_context(closing(Keeper(holders, settings.retention)))
         routers = (
             otlp_http.routes(pipeline),
             control.routes(orders, pipeline, control_threads),
@@ -141,6 +149,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             quotas.routes(),
             transfers.routes(reader, Importer(reader, writer), orders, pipeline),
             policies.routes(policy_book, pipeline.roster, control_threads),
+            upkeep.routes(keeper, clients, control_file),
             bulletin.routes(notices),
             monitoring.routes(orders, pipeline, push, writer, policy_book, control_threads),
             queries.routes(reader, history, orders, pipeline),

@@ -9,7 +9,9 @@ import typer
 from loopstop_cli import (
     analyze,
     backtest,
+    backups,
     control,
+    deletion,
     doctor,
     exemptions,
     history_lists,
@@ -49,6 +51,9 @@ for command in (
     exemptions.observe,
     exemptions.exempt,
     listings.audit,
+    deletion.delete,
+    backups.backup,
+    backups.restore,
 ):
     app.command()(command)
 app.add_typer(policy.app, name="policy")

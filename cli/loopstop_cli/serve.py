@@ -24,6 +24,14 @@ def serve(
         typer.Option(metavar="DSN", envvar="LOOPSTOP_CLICKHOUSE", help="A server to use for spans."),
     ] = None,
     policy: PolicyOption = "default",
+    retention: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DAYS",
+            envvar="LOOPSTOP_RETENTION",
+            help="How long to keep spans: 30d, say, or forever. [default: as last set, or forever]",
+        ),
+    ] = None,
 ) -> None:
     """Take OTLP traces, find loops across processes, and push kill orders."""
     require_server_extra("serve", [name for name in SERVER_MODULES if not (clickhouse and name == "chdb")])
@@ -35,6 +43,12 @@ def serve(
     from loopstop_api.webhooks import WebhookSettings
     from loopstop_processor.data_folder import default_folder
     from loopstop_processor.errors import CannotStart
+    from loopstop_processor.upkeep.retention import Retention
+
+    try:
+        kept = None if retention is None else Retention.parse(retention)
+    except ValueError as error:
+        raise Failure(f"--retention {error}") from None
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("loopstop").setLevel(logging.INFO)
@@ -56,7 +70,7 @@ def serve(
     try:
         tokens, webhooks = Tokens.from_environment(os.environ), WebhookSettings.from_environment(os.environ)
         server.serve(
-            server.ServerSettings(host, port, grpc_port, folder, clickhouse, policy, tokens, webhooks),
+            server.ServerSettings(host, port, grpc_port, folder, clickhouse, policy, tokens, webhooks, kept),
             announce,
         )
     except CannotStart as error:

@@ -12,7 +12,10 @@ from loopstop_processor.control_file import ControlFile
 class AuditEntry(BaseModel):
     number: int
     at: AwareDatetime
-    action: str = Field(description="An order's effect, `release`, `approve`, `trial`, `policy` or `refuse`.")
+    action: str = Field(
+        description="An order's effect, `release`, `approve`, `trial`, `policy`, `refuse`, `retention` or "
+        "`delete`."
+    )
     author: str
     reason: str
     order: Order | None

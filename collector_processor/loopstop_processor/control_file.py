@@ -39,6 +39,13 @@ _MIGRATIONS = (
     );
     CREATE TABLE given_policy (name TEXT NOT NULL, text TEXT NOT NULL, inode TEXT NOT NULL);
     """,
+    """
+    CREATE TABLE deletions (
+        id TEXT PRIMARY KEY, at TEXT NOT NULL, session TEXT, user TEXT, author TEXT NOT NULL,
+        reason TEXT NOT NULL, sessions INTEGER NOT NULL, spans INTEGER NOT NULL, done_at TEXT,
+        until_ms INTEGER NOT NULL, names TEXT NOT NULL
+    );
+    """,
 )
 
 
@@ -62,6 +69,7 @@ class ControlFile:
 
     def __init__(self, path: Path) -> None:
         check_schema(path)
+        self._path = path
         self._lock = threading.Lock()
         try:
             self._db = sqlite3.connect(path, check_same_thread=False)
@@ -79,6 +87,16 @@ class ControlFile:
             except sqlite3.DatabaseError as error:
                 raise Unavailable(f"the orders cannot be read or written: {error}") from error
 
+    def copy_to(self, target: Path) -> None:
+        """One moment's state. It is read through a connection of its own, so no order waits."""
+        with closing(sqlite3.connect(self._path)) as db, closing(sqlite3.connect(target)) as copy:
+            db.backup(copy)
+
+    def empty_log(self) -> bool:
+        """Rid the disk of the earlier states of rows. Returns False if a reader still needs them."""
+        with self.held(), closing(sqlite3.connect(self._path, timeout=0)) as db:
+            return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
     def close(self) -> None:
         with self._lock:
             self._db.close()
@@ -87,5 +105,6 @@ class ControlFile:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
+        self._db.execute("PRAGMA secure_delete = ON")
         for number, script in enumerate(_MIGRATIONS[version:], start=version + 1):
             self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")

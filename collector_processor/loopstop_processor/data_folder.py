@@ -14,6 +14,8 @@ from loopstop_processor.errors import CannotStart
 
 CONTROL_FILE = "orders.sqlite3"
 ENGINE = "clickhouse"
+# It is there while a restore runs.
+UNFINISHED = "restoring"
 
 
 def default_folder() -> Path:
@@ -39,6 +41,8 @@ def held(folder: Path) -> Iterator[None]:
                 f"the data folder {folder} is held by another Loopstop server (process {lock.read()}); "
                 "stop that one, or choose another folder with --data"
             ) from None
+        if (folder / UNFINISHED).exists():
+            raise CannotStart(f"a restore into {folder} was not finished: restore again, into a new folder")
         lock.truncate(0)
         lock.write(str(os.getpid()))
         lock.flush()

@@ -171,6 +171,15 @@ class LiveSessions:
         aliases, self._new_aliases = self._new_aliases, []
         return aliases
 
+    def forget(self, names: set[str]) -> None:
+        """Their data is being deleted. One that goes on begins afresh, and its aliases are made again."""
+        for key in [key for key, live in self._sessions.items() if live.session in names]:
+            if awaited := self._sessions.pop(key).awaited:
+                self._homecomings.end(awaited)
+        self._index.forget(names)
+        # Rows that were put off must be in the store by the time it deletes.
+        self._homecomings.catch_up(math.inf)
+
     def locate(self, name: str) -> tuple[str, str]:
         """The session that this id or alias stands for, and its latest run if it is live."""
         session_id = self._index.peek(name)

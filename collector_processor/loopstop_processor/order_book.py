@@ -173,6 +173,13 @@ class OrderBook:
             if changed and order:
                 self._tell("release", order, author)
 
+    def reword(self, order_ids: set[str], reason: str) -> None:
+        """Those of these orders that stand take the reason that the file has been given for them."""
+        with self._memory_lock:
+            for order in self._standing.current(_now()):
+                if order.id in order_ids:
+                    self._standing.add(order.model_copy(update={"reason": reason}))
+
     def acknowledge(self, heard: Sequence[Acknowledgement]) -> None:
         """Takes a few thousand at most. Past `MOST_REFUSALS`, only those of work that was under way count."""
         at, full = _now().isoformat(), self._full({one.order for one in heard if one.state == "stopped"})

@@ -27,7 +27,7 @@ from loopstop_processor.recall import Recall
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.roster import Roster
 from loopstop_processor.spending import Spending
-from loopstop_processor.store.rows import Rows
+from loopstop_processor.store.rows import Rows, now_ms
 from loopstop_processor.store.writer import Writer
 
 logger = logging.getLogger("loopstop.pipeline")
@@ -80,7 +80,7 @@ class Pipeline:
         self._tend_at = 0.0
         self._known_findings: Recent[str, None] = Recent(100_000)
         self._live.on_record = lambda ids: self._known_findings.update(dict.fromkeys(ids))
-        self._exports: queue.SimpleQueue[_Export | None] = queue.SimpleQueue()
+        self._exports: queue.SimpleQueue[_Export | Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._unanswered_bytes = 0
         self._thread = threading.Thread(target=self._run, name="loopstop-pipeline", daemon=True)
@@ -107,6 +107,25 @@ class Pipeline:
 
     def follow(self, policy: Policy) -> None:
         self._live.policy = policy
+
+    def forget(self, names: set[str], not_before_ms: int = 0) -> int:
+        """Drop sessions for a deletion. Returns a time after which no row relies on an earlier one.
+
+        Every row from before that time is with the writer by then.
+        """
+        outcome: Future[int] = Future()
+
+        def between_exports() -> None:
+            try:
+                self._live.forget(names)
+                self.roster.forget(names)
+                self._writer.chunker.deleted_until_ms = until_ms = max(now_ms(), not_before_ms)
+                outcome.set_result(until_ms)
+            except Exception as bug:
+                outcome.set_exception(bug)
+
+        self._exports.put(between_exports)
+        return outcome.result()
 
     def locate(self, name: str) -> tuple[str, str]:
         return self._live.locate(name)
@@ -143,6 +162,9 @@ class Pipeline:
             if export is None:
                 self._live.close()
                 return
+            if not isinstance(export, _Export):
+                export()
+                continue
             try:
                 self._take_in(export)
             except (BadTrace, Unavailable) as refusal:

@@ -70,6 +70,10 @@ class SessionIndex:
             self._aliases[alias] = name
         return name
 
+    def forget(self, aliases: set[str]) -> None:
+        for alias in aliases:
+            self._aliases.pop(alias, None)
+
     def peek(self, name: str) -> str:
         """Like `resolve`, but it changes nothing, so another thread may call it."""
         while target := self._aliases.get(name):

@@ -14,6 +14,7 @@ from loopstop_processor.history.examiner import Examiner
 from loopstop_processor.history.postmortems import PostMortems
 from loopstop_processor.history.shapes import LoopGroup, SessionPage, SessionQuery, SessionSummary
 from loopstop_processor.history.tallies import tallies
+from loopstop_processor.history.under_way import UnderWay
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.writer import Writer
@@ -43,6 +44,7 @@ class History:
         self._reader = reader
         self._tension = tension
         self._closed = threading.Event()
+        self._under_way = UnderWay()
         self._post_mortems = PostMortems(reader, policy)
         self._examiner = Examiner(reader, self._post_mortems, self._pause)
         self._catalog = Catalog(reader, self._examiner.note)
@@ -56,13 +58,14 @@ class History:
 
     def post_mortem(self, name: str) -> PostMortem | None:
         """By id or alias. A long session's may be behind while a fresh one is made. Do not alter it."""
-        for tally in tallies(self._reader, [name]):
-            made = self._post_mortems.latest(tally)
-            if made is None or not made.is_long:
-                return self._post_mortems.fresh(tally, self._pause)
-            if not self._post_mortems.is_fresh(made, tally):
-                self._examiner.hurry(tally.session_id)
-            return made.post_mortem
+        with self._under_way.work():
+            for tally in tallies(self._reader, [name]):
+                made = self._post_mortems.latest(tally)
+                if made is None or not made.is_long:
+                    return self._post_mortems.fresh(tally, self._pause)
+                if not self._post_mortems.is_fresh(made, tally):
+                    self._examiner.hurry(tally.session_id)
+                return made.post_mortem
         return None
 
     def outline(self, name: str) -> Outline | None:
@@ -71,7 +74,8 @@ class History:
 
     def sessions(self, query: SessionQuery) -> SessionPage:
         """The one last heard from comes first."""
-        self._catalog.catch_up()
+        with self._under_way.work():
+            self._catalog.catch_up()
         page = lists.sessions(self._reader, query)
         for summary in page.sessions:
             summary.tension = self._tension(summary.session_id)
@@ -80,6 +84,13 @@ class History:
     def loops(self, since_seconds: float | None, service: str = "", limit: int = 100) -> list[LoopGroup]:
         """The most wasteful first. Times are those of the spans."""
         return lists.loops(self._reader, since_seconds, service, limit)
+
+    def forget(self, names: set[str]) -> None:
+        """Rows under these names have been deleted. Waits for the work that may have read them before."""
+        self._post_mortems.forget(names)
+        self._under_way.wait()
+        self._post_mortems.forget(names)
+        self._catalog.note(names)
 
     def is_empty(self) -> bool:
         return not self._reader.query("SELECT 1 FROM spans LIMIT 1", {})
@@ -103,7 +114,8 @@ class History:
                 continue
             began = time.monotonic()
             try:
-                job()
+                with self._under_way.work():
+                    job()
             except Unavailable as error:
                 # The writer reports a store that is away, and a wait for it is no work to rest from.
                 logger.debug("History has to wait: %s", error)

@@ -85,6 +85,11 @@ class PostMortems:
                 self._remember(tally.session_id, made)
             return made.post_mortem
 
+    def forget(self, session_ids: set[str]) -> None:
+        with self._lock:
+            for session_id in self._memory.keys() & session_ids:
+                del self._memory[session_id]
+
     def _judge(self, policy: Policy) -> str:
         return f"{policy.hash} {self._version}"
 

@@ -26,6 +26,8 @@
     <merge_tree>
         <!-- A merge holds a block of each of its parts. -->
         <merge_max_block_size_bytes>1048576</merge_max_block_size_bytes>
+        <!-- A deletion takes two of the four places at most, or inserts would wait for merges. -->
+        <number_of_free_entries_in_pool_to_execute_mutation>3</number_of_free_entries_in_pool_to_execute_mutation>
         <!-- Replaced parts leave the disk within seconds, which a deletion waits for. -->
         <cleanup_delay_period>1</cleanup_delay_period>
         <max_cleanup_delay_period>3</max_cleanup_delay_period>

@@ -1,0 +1,1 @@
+"""Looking after what is stored: retention, deletion and backups."""
