@@ -9,10 +9,12 @@ import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Lock
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import chdb
 import lz4.frame
+
+from loopstop_processor.store import embedded
 
 CREDENTIALS = "loopstop:secret"
 
@@ -22,7 +24,7 @@ class Front(BaseHTTPRequestHandler):
         body = self.body()
         if self.headers["Authorization"] != f"Basic {base64.b64encode(CREDENTIALS.encode()).decode()}":
             return self.answer(403, b"Code: 516. Authentication failed")
-        options = dict(parse_qsl(urlsplit(self.path).query))
+        options = dict(parse_qsl(urlsplit(self.path).query, keep_blank_values=True))
         parameters = {key.removeprefix("param_"): v for key, v in options.items() if key.startswith("param_")}
         try:
             with self.server.lock:
@@ -70,7 +72,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Front)
     server.engine, server.lock, server.upload = (
-        chdb.connect(str(folder / "engine")),
+        chdb.connect(f"{folder / 'engine'}?{urlencode(embedded.OPTIONS)}"),
         Lock(),
         folder / "upload",
     )

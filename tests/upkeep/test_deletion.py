@@ -40,6 +40,7 @@ def test_a_users_data_leaves_every_table_and_the_disk_and_nobody_elses_does(own_
     assert secret in json.dumps(server.get(f"/postmortems/{names[1]}"))
     eventually(lambda: server.get("/loops"))
     traces = [agent.trace_id.hex() for agent in (chunked, long, unnamed)]
+    assert server.get("/reach", all=True)["sessions"] > 1
     before = disk.holding(server.data, secret)
     assert len(before) >= 3
     assert any(secret.encode() not in disk.files(server.data).get(name, secret.encode()) for name in before)
@@ -55,7 +56,7 @@ def test_a_users_data_leaves_every_table_and_the_disk_and_nobody_elses_does(own_
     assert server.call("GET", f"/api/v1/postmortems/{names[1]}").status_code == 404
     assert [one["session_id"] for one in server.get("/sessions")] == ["kept"]
     assert server.get("/loops") == server.get("/notices") == []
-    assert [one["session"] for one in server.get("/reach", all=True)["sessions"]] == ["kept"]
+    assert server.get("/reach", all=True)["sessions"] == 1
     assert stored(server, "kept") == kept.spans
     assert disk.holding(server.data, other)
     entry = server.get("/audit")[0]
