@@ -128,3 +128,10 @@ def test_a_call_that_two_instrumentors_report_counts_once_and_equal_calls_count_
     (row,) = archive.sessions(q=session_id)
     total = archive.history.outline(session_id).total
     assert (row.steps, row.tokens) == (total.steps, total.tokens) == (6, 330)
+
+
+@pytest.mark.parametrize("sign", ["%", "_", "\\", ".*", "'", "\n", "\0"])
+def test_a_sign_in_a_search_stands_for_itself(archive, session_id, sign):
+    for name in (f"{session_id}a{sign}z", f"{session_id}abz"):
+        archive.store(name, working(name).spans)
+    assert archive.ids(q=f"{session_id}A{sign}Z") == [f"{session_id}a{sign}z"]

@@ -1,5 +1,6 @@
 """The queries behind the lists of sessions and of loops."""
 
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,11 +10,11 @@ from loopstop_processor.store.rows import now_ms
 
 _FILTERS = {
     "q": """(
-        session_id = {named:String} OR positionCaseInsensitiveUTF8(session_id, {q:String})
-        OR arrayExists(word -> positionCaseInsensitiveUTF8(word, {q:String}) > 0, users)
-        OR arrayExists(word -> positionCaseInsensitiveUTF8(word, {q:String}) > 0, services)
-        OR arrayExists(word -> positionCaseInsensitiveUTF8(word, {q:String}) > 0, agents)
-        OR arrayExists(word -> positionCaseInsensitiveUTF8(word, {q:String}) > 0, tools)
+        session_id = {named:String} OR session_id ILIKE {q:String}
+        OR arrayExists(word -> word ILIKE {q:String}, users)
+        OR arrayExists(word -> word ILIKE {q:String}, services)
+        OR arrayExists(word -> word ILIKE {q:String}, agents)
+        OR arrayExists(word -> word ILIKE {q:String}, tools)
     )""",
     "service": "has(services, {service:String})",
     "user": "has(users, {user:String})",
@@ -46,6 +47,7 @@ def sessions(reader: Reader, query: SessionQuery) -> SessionPage:
     conditions = ["heard >= {since:Int64}", *(_FILTERS[name] for name in values)]
     if query.q:
         values["named"] = reader.resolve([query.q])[query.q]
+        values["q"] = "%" + re.sub(r"([%_\\])", r"\\\1", query.q) + "%"
     if query.before:
         heard, tie = query.before.split("-")
         values |= {"heard": int(heard), "tie": int(tie, 16)}
