@@ -112,8 +112,7 @@ class Breakers:
             return False
         key, now = (step.token, step.service, step.agent), time.monotonic()
         order = self._standing(key)
-        runs = self._runs[key] = self._runs.get(key) or Recent(_RUNS)
-        entry = runs[session, run] = runs.get((session, run)) or _Run()
+        entry = self._runs.fetch(key, _no_runs).fetch((session, run), _Run)
         is_news = killed and not entry.killed
         entry.heard_at, entry.killed = now, entry.killed or killed
         self._is_healthy[key, session] = not entry.killed
@@ -157,6 +156,10 @@ class Breakers:
         patience = rules.cooldown_seconds if works == "unknown" else 0
         has_ended = works != "yes" and now - trial.heard_at > max(patience, _SETTLING_SECONDS)
         return "its trial was not killed" if has_ended or now - trial.began > rules.seconds else ""
+
+
+def _no_runs() -> Recent[tuple[str, str], _Run]:
+    return Recent(_RUNS)
 
 
 def _key_of(order: Order) -> _Key:

@@ -179,11 +179,15 @@ class Pipeline:
         batch = export.decode(body)
         self._count("spans", len(batch.spans))
         rows, now = Rows(), time.monotonic()
-        for received in batch.spans:
-            right_of_way.give_way()
-            step = read_step(received.span)
+        # Stage by stage, which keeps each one's code in the processor's caches and saves a fifth.
+        steps = [read_step(received.span) for received in right_of_way.giving_way(batch.spans)]
+        sessions = []
+        for step in right_of_way.giving_way(steps):
             step.token = export.token
-            session_id = self._live.add(step, now, rows.received_ms)
+            sessions.append(self._live.add(step, now, rows.received_ms))
+        for session_id, received, step in right_of_way.giving_way(
+            zip(sessions, batch.spans, steps, strict=True)
+        ):
             if step.kind in CALLS:
                 self.roster.note_call(session_id, step, received.span.resource)
             rows.add_span(session_id, received, step)

@@ -7,6 +7,10 @@ the event loop or the control file is in use. The interpreter's lock is one to a
 
 import threading
 import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # However busy the rest is, spans get a fifth of the time: they are how loops are found.
 _PATIENCE_SECONDS = 0.02
@@ -47,6 +51,12 @@ class RightOfWay:
                         self._turn_ends = time.monotonic() + _TURN_SECONDS
                         self._freed.notify_all()
                         return
+
+    def giving_way(self, pieces: Iterable[T]) -> Iterator[T]:
+        for piece in pieces:
+            if self._holders:
+                self.give_way()
+            yield piece
 
     def __enter__(self) -> None:
         self.take()

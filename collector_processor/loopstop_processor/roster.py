@@ -10,7 +10,7 @@ from typing import Literal
 from loopstop_detection.clocks import latest
 from loopstop_detection.matches import Subject
 from loopstop_detection.presence import Presence
-from loopstop_detection.recent import Recent
+from loopstop_detection.recent import Recent, keep
 from loopstop_detection.span import Attributes
 from loopstop_detection.step import Step
 
@@ -62,7 +62,7 @@ class Roster:
         # Until then, a process that is not in here may just be on its way back.
         self.whole_at = time.time() + _RETURN_SECONDS
         self._processes: Recent[str, Process] = Recent(_PROCESSES)
-        self._sightings: Recent[str, Recent[tuple[str, tuple[str, ...]], Sighting]] = Recent(_SESSIONS)
+        self._sightings: Recent[str, dict[tuple[str, tuple[str, ...]], Sighting]] = Recent(_SESSIONS)
 
     @contextmanager
     def connected(self, name: str) -> Iterator[None]:
@@ -89,18 +89,13 @@ class Roster:
         path = step.stamp.agent_path if step.stamp else (step.agent,) if step.agent else ()
         run = step.stamp.run if step.stamp else ""
         with self._lock:
-            agents = self._sightings[session] = self._sightings.get(session) or Recent(_AGENTS_A_SESSION)
-            seen = agents.get((step.process, path))
+            agents = self._sightings.fetch(session, dict)
+            seen = agents.get(key := (step.process, path))
             if seen is None or seen.subject.run != run or step.user not in ("", seen.subject.user):
                 subject = Subject(session, run, path, step.service, step.user, resource, token=step.token)
                 seen = Sighting(subject, step.process, step.stamp is not None)
             seen.heard_at, seen.start_ns = time.time(), latest(seen.start_ns, step.start_ns)
-            agents[step.process, path] = seen
-
-    def forget(self, sessions: set[str]) -> None:
-        with self._lock:
-            for session in sessions:
-                self._sightings.pop(session, None)
+            keep(agents, key, seen, _AGENTS_A_SESSION)
 
     def note_denial(self, session: str) -> None:
         for sighting in self.sightings(session):

@@ -1,6 +1,7 @@
 """Mappings that forget, which is how the engine's memory stays bounded."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -20,6 +21,14 @@ class Recent(OrderedDict[K, V]):
         self.move_to_end(key)
         if len(self) > self.limit:
             self.popitem(last=False)
+
+    def fetch(self, key: K, new: Callable[[], V]) -> V:
+        """Its value, or else a new one. This counts as writing it."""
+        if (value := self.get(key)) is None:
+            value = self[key] = new()
+        else:
+            self.move_to_end(key)
+        return value
 
 
 _set = OrderedDict.__setitem__

@@ -41,8 +41,7 @@ class Batch:
             resource = _attributes(group.resource.attributes)
             for scoped in group.scope_spans:
                 envelope, scope = _envelope(group, scoped), scoped.scope.name
-                for original in scoped.spans:
-                    right_of_way.give_way()
+                for original in right_of_way.giving_way(scoped.spans):
                     span = _span(original, resource, scope)
                     if fault := _fault(span):
                         self.reject(fault)
