@@ -1,16 +1,17 @@
 import random
 from concurrent.futures import Future
 from contextlib import closing
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from loopstop_detection.dialects import read_step
-from loopstop_processor.errors import CannotStart
+from loopstop_processor.errors import CannotStart, Unavailable
 from loopstop_processor.history.tallies import tallies
 from loopstop_processor.otlp.batch import from_protobuf
-from loopstop_processor.store import chunks
+from loopstop_processor.store import chunks, embedded
 from loopstop_processor.store.clients import Clients
 from loopstop_processor.store.database import Database
 from loopstop_processor.store.reader import Reader
@@ -161,6 +162,38 @@ def test_a_failed_insert_is_reported_and_its_retry_is_stored_whole(store, sessio
     assert "could not be stored" in str(failure)
     assert store.write(session_id, request(spans)) is None
     assert store.spans(f"{session_id}-trace") == spans
+
+
+def test_a_query_that_needs_too_much_memory_fails_alone_and_says_so(store, session_id):
+    with pytest.raises(Unavailable, match="memory limit exceeded"):
+        store.reader.query(
+            "SELECT length(groupArray(repeat('x', 1000 + number % 2))) FROM numbers(1000000)", {}
+        )
+    assert store.write(session_id, request(long_run(1))) is None
+    assert len(store.spans(session_id)) == 1
+
+
+def test_a_sort_that_is_larger_than_a_querys_memory_goes_on_on_the_disk(store):
+    rows = embedded.QUERY_BYTES // 1000 * 5 // 4
+    query = f"""
+        SELECT count() FROM (
+            SELECT rightPad(toString(number), 1000) AS text FROM numbers({rows}) ORDER BY text
+        ) WHERE NOT ignore(text) SETTINGS max_block_size = 4096, query_plan_remove_redundant_sorting = 0
+    """
+    assert store.reader.query(query, {}) == [(rows,)]
+    with pytest.raises(Unavailable, match="memory limit exceeded"):
+        store.reader.query(f"{query}, max_bytes_before_external_sort = 0", {})
+
+
+def test_the_engine_has_each_setting_that_it_is_given_and_no_cap_that_would_refuse_inserts(store):
+    given = {
+        one.tag: one.text for one in ElementTree.parse(embedded.OPTIONS["config-file"]).iter() if not len(one)
+    }
+    taken = dict(
+        store.reader.query("SELECT name, value FROM merge(system, '^(server|merge_tree)_settings$')", {})
+    )
+    assert {name: taken.get(name) for name in given} == given
+    assert taken["max_server_memory_usage"] == "0"
 
 
 def test_a_store_from_a_newer_version_is_refused(store):

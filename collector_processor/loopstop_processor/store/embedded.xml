@@ -19,9 +19,6 @@
 
     <background_pool_size>2</background_pool_size>
     <max_thread_pool_free_size>16</max_thread_pool_free_size>
-    <max_parts_cleaning_thread_pool_size>2</max_parts_cleaning_thread_pool_size>
-    <max_active_parts_loading_thread_pool_size>4</max_active_parts_loading_thread_pool_size>
-    <max_outdated_parts_loading_thread_pool_size>2</max_outdated_parts_loading_thread_pool_size>
 
     <merge_tree>
         <!-- A merge holds a block of each of its parts. -->

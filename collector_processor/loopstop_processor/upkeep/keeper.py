@@ -51,6 +51,7 @@ class Keeper:
         self._reader, self._book = Reader(holders.clients), DeletionBook(holders.orders)
         self._retention: Retention | None = None
         self._renewed_at: float | None = None
+        self._is_audited = False
         self._trouble = ""
         self._asked, self._closed = threading.Event(), threading.Event()
         # A daemon, since a server that hangs holds it for minutes.
@@ -123,9 +124,7 @@ class Keeper:
         with self._holders.clients.for_long_work() as client:
             kept, is_applied = retention.recorded(client)
             if self._wanted is not None and self._wanted != kept:
-                with self._holders.orders.file.held() as db, db:
-                    detail = f"data is kept {self._wanted}, and was kept {kept}"
-                    audit.write(db, "retention", "serve", "--retention", detail=detail)
+                self._audit_once(f"data is kept {self._wanted}, and was kept {kept}")
                 kept, is_applied = self._wanted, False
                 retention.record(client, kept, is_applied)
             if not is_applied:
@@ -137,6 +136,13 @@ class Keeper:
         elif kept.days:
             logger.info("Data is kept %s, as was set before. --retention changes that.", kept)
         return kept
+
+    def _audit_once(self, change: str) -> None:
+        """It comes before the change, which may take many tries."""
+        if not self._is_audited:
+            with self._holders.orders.file.held() as db, db:
+                audit.write(db, "retention", "serve", "--retention", detail=change)
+            self._is_audited = True
 
     def _renew_aliases(self, kept: Retention) -> None:
         began = time.time()
