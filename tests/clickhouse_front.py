@@ -9,10 +9,12 @@ import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Lock
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import chdb
 import lz4.frame
+
+from loopstop_processor.store import embedded
 
 CREDENTIALS = "loopstop:secret"
 
@@ -22,7 +24,7 @@ class Front(BaseHTTPRequestHandler):
         body = self.body()
         if self.headers["Authorization"] != f"Basic {base64.b64encode(CREDENTIALS.encode()).decode()}":
             return self.answer(403, b"Code: 516. Authentication failed")
-        options = dict(parse_qsl(urlsplit(self.path).query))
+        options = dict(parse_qsl(urlsplit(self.path).query, keep_blank_values=True))
         parameters = {key.removeprefix("param_"): v for key, v in options.items() if key.startswith("param_")}
         try:
             with self.server.lock:
@@ -33,9 +35,9 @@ class Front(BaseHTTPRequestHandler):
         return self.answer(200, result)
 
     def run(self, text, parameters):
-        if insert := re.match(rb"(INSERT INTO .*?) FORMAT Native\n?", text):
+        if insert := re.match(rb"(INSERT INTO .*?) (FORMAT (?:Native|TabSeparated))\n?", text):
             self.server.upload.write_bytes(text[insert.end() :])
-            text = insert.group(1) + f" FROM INFILE '{self.server.upload}' FORMAT Native".encode()
+            text = insert.group(1) + f" FROM INFILE '{self.server.upload}' ".encode() + insert.group(2)
         wanted = re.search(rb"FORMAT (\w+)\s*$", text)
         output = wanted.group(1).decode() if wanted else "TabSeparated"
         return self.server.engine.query(text.decode(), output, params=parameters).bytes()
@@ -70,7 +72,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Front)
     server.engine, server.lock, server.upload = (
-        chdb.connect(str(folder / "engine")),
+        chdb.connect(f"{folder / 'engine'}?{urlencode(embedded.OPTIONS)}"),
         Lock(),
         folder / "upload",
     )

@@ -19,13 +19,12 @@
 
     <background_pool_size>2</background_pool_size>
     <max_thread_pool_free_size>16</max_thread_pool_free_size>
-    <max_parts_cleaning_thread_pool_size>2</max_parts_cleaning_thread_pool_size>
-    <max_active_parts_loading_thread_pool_size>4</max_active_parts_loading_thread_pool_size>
-    <max_outdated_parts_loading_thread_pool_size>2</max_outdated_parts_loading_thread_pool_size>
 
     <merge_tree>
         <!-- A merge holds a block of each of its parts. -->
         <merge_max_block_size_bytes>1048576</merge_max_block_size_bytes>
+        <!-- A deletion takes two of the four places at most, or inserts would wait for merges. -->
+        <number_of_free_entries_in_pool_to_execute_mutation>3</number_of_free_entries_in_pool_to_execute_mutation>
         <!-- Replaced parts leave the disk within seconds, which a deletion waits for. -->
         <cleanup_delay_period>1</cleanup_delay_period>
         <max_cleanup_delay_period>3</max_cleanup_delay_period>
