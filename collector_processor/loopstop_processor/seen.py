@@ -18,6 +18,10 @@ class Seen:
         self._newer.add(key)
         return True
 
+    def forget(self, keys: list[int]) -> None:
+        self._newer.difference_update(keys)
+        self._older.difference_update(keys)
+
     def note(self, keys: set[int]) -> None:
         if len(self._newer) >= _SPANS_PER_GENERATION:
             self._newer, self._older = set(), self._newer

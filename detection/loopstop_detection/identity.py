@@ -59,6 +59,10 @@ class SessionIndex:
             step.session or self._by_parent.get(step.trace_id + step.parent_id) or self.resolve(step.trace_id)
         )
 
+    def is_named(self, session: str) -> bool:
+        """Whether a span gave this id, as against a trace's that stands in."""
+        return session in self._explicit
+
     def resolve(self, name: str) -> str:
         if name not in self._aliases:
             return name

@@ -75,6 +75,8 @@ class Turn:
     continues: Links
     system: int
     characters: int
+    # A digest of the first message, which every request of a conversation repeats. 0 if there is none.
+    opening: int = 0
 
     @classmethod
     def of(cls, messages: Sequence[Message]) -> "Turn":
@@ -100,6 +102,7 @@ class Turn:
                 prompts.append(message.text)
         return cls(
             system=digest(*system),
+            opening=digest(identities[0]) if identities else 0,
             characters=sum(map(len, identities + system)),
             history=_history(identities),
             earlier=earlier,
