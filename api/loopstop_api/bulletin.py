@@ -12,6 +12,8 @@ from loopstop_api import notices
 from loopstop_api.notices import Notice
 from loopstop_detection.orders import Order
 from loopstop_processor.live import Found
+from loopstop_processor.policy_book import PolicyVersion, Refusal
+from loopstop_processor.switchboard import Switchboard
 
 KEPT = 1000
 
@@ -22,10 +24,17 @@ class Bulletin:
     def __init__(self, url: str, send: Callable[[Notice], None]) -> None:
         self.url = url
         self._send = send
+        self._relay: Callable[[Notice], None] = lambda _: None
         self._lock = threading.Lock()
         self._latest: deque[Notice] = deque(maxlen=KEPT)
-        # From the clock, so that a reader's place still holds after a restart.
-        self._number = time.time_ns() // 1000
+        self._number = 0
+
+    def follow(self, board: Switchboard, of_policy: Callable[[PolicyVersion | Refusal], Notice]) -> None:
+        """Of several nodes, the one that made a change posts it and calls the webhooks. All show it."""
+        is_own = board.orders.journal.is_own
+        board.orders.listen(lambda *change: self.changed(*change) if is_own() else None)
+        board.policy_book.listen(lambda change: self.post(of_policy(change)) if is_own() else None)
+        self._relay = board.relay("notices", Notice, self._keep)
 
     def found(self, found: Found, stopped: bool) -> None:
         # A pause is told as its order, which has the id to approve.
@@ -38,10 +47,16 @@ class Bulletin:
             self.post(notices.of_order(order, author if change == "release" else None, self.url))
 
     def post(self, notice: Notice) -> None:
-        with self._lock:
-            notice.number = self._number = self._number + 1
-            self._latest.append(notice)
+        notice.number = time.time_ns() // 1000
+        self._keep(notice)
+        self._relay(notice)
         self._send(notice)
+
+    def _keep(self, notice: Notice) -> None:
+        # By the clock, so that a reader's place still holds after a restart, and at another node.
+        with self._lock:
+            notice.number = self._number = max(notice.number, self._number + 1)
+            self._latest.append(notice)
 
     def after(self, number: int) -> list[Notice]:
         with self._lock:

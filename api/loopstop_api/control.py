@@ -103,7 +103,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, threads: Executor) -> APIRoute
             logger.error("Who has yet to confirm order %s could not be saved: %s", order.id, error)
 
     def find(order_id: str, effect: Effect | None = None) -> OrderRecord:
-        for record in orders.records([order_id]):
+        for record in orders.records([order_id] if orders.order(order_id) else []):
             if effect in (None, record.effect):
                 return record
         raise HTTPException(404, f"there is no order '{printable(order_id, 80)}'")

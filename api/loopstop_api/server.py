@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -37,15 +38,14 @@ from loopstop_processor.control_file import ControlFile, check_schema
 from loopstop_processor.errors import CannotStart
 from loopstop_processor.history import History
 from loopstop_processor.imports import Importer
-from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
-from loopstop_processor.policy_book import PolicyBook
 from loopstop_processor.policy_file import PolicyFile
 from loopstop_processor.recall import Recall
 from loopstop_processor.store.clients import Clients
 from loopstop_processor.store.database import Database
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.writer import Writer
+from loopstop_processor.switchboard import Switchboard
 
 _DRAIN_SECONDS = 10
 
@@ -103,20 +103,22 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         database = Database(settings.data / data_folder.ENGINE, settings.clickhouse)
         clients = stack.enter_context(closing(Clients(database)))
         stack.enter_context(data_folder.scratch(settings.data))
+        switchboard: Callable[[ControlFile], Switchboard] = Switchboard
         if settings.nats:
             from loopstop_processor.cluster.node import Node
+            from loopstop_processor.cluster.switchboard import SharedSwitchboard
 
-            stack.enter_context(closing(Node(settings.nats)))
+            node = stack.enter_context(closing(Node(settings.nats)))
+            switchboard = partial(SharedSwitchboard, node)
 
         address = _bracketed(listener.getsockname()[0])
         url = f"http://{address}:{listener.getsockname()[1]}"
         webhooks = stack.enter_context(closing(Webhooks(settings.webhooks)))
         notices = bulletin.Bulletin(settings.webhooks.public_url or url, webhooks.send)
         control_file = stack.enter_context(closing(ControlFile(settings.data / data_folder.CONTROL_FILE)))
-        orders = OrderBook(control_file)
-        orders.listen(notices.changed)
-        policy_book = PolicyBook(control_file)
-        policy_book.listen(lambda change: notices.post(policies.notice(change, notices.url)))
+        board = stack.enter_context(closing(switchboard(control_file)))
+        orders, policy_book = board.orders, board.policy_book
+        notices.follow(board, lambda change: policies.notice(change, notices.url))
         policy_file = stack.enter_context(closing(PolicyFile(settings.policy, policy_book)))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, policy_file.reload)
         reader, writer = Reader(clients), stack.enter_context(closing(Writer(clients)))

@@ -1,6 +1,7 @@
 """The audit log: who changed what, when and why."""
 
 import sqlite3
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from pydantic import AwareDatetime, BaseModel, Field
@@ -19,11 +20,29 @@ class AuditEntry(BaseModel):
     detail: str = Field(description="What it was about, where the order does not say.")
 
 
+@dataclass(frozen=True)
+class Note:
+    """An entry that goes with no other change."""
+
+    action: str
+    author: str
+    reason: str
+    order_id: str = ""
+    detail: str = ""
+    at: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+
 def write(
-    db: sqlite3.Connection, action: str, author: str, reason: str, order_id: str = "", detail: str = ""
+    db: sqlite3.Connection,
+    action: str,
+    author: str,
+    reason: str,
+    order_id: str = "",
+    detail: str = "",
+    at: datetime | None = None,
 ) -> None:
     """Call this in the transaction that makes the change, so that neither is kept without the other."""
-    row = (datetime.now(UTC).isoformat(), action, order_id, author, reason, detail)
+    row = ((at or datetime.now(UTC)).isoformat(), action, order_id, author, reason, detail)
     db.execute("INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?)", row)
 
 

@@ -102,8 +102,8 @@ class Breakers:
     def _audit(self, order: Order, trial: _Trial) -> None:
         """Not in `admits`, which runs on the event loop."""
         if not trial.is_audited:
-            with self._orders.file.held() as db, db:
-                audit.write(db, "trial", NAME, f"session {trial.session} was let through", order.id)
+            note = audit.Note("trial", NAME, f"session {trial.session} was let through", order.id)
+            self._orders.journal.commit(note)
             trial.is_audited = True
 
     def _note(self, session: str, run: str, step: Step, killed: bool) -> bool:

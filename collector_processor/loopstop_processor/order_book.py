@@ -5,6 +5,7 @@ import secrets
 import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
@@ -16,6 +17,7 @@ from loopstop_detection.orders import DETECTOR_ORDER_SECONDS, Effect, Order, Sta
 from loopstop_detection.presence import Acknowledgement
 from loopstop_processor import audit
 from loopstop_processor.control_file import ControlFile
+from loopstop_processor.journal import Journal, Sequel
 
 # The change, the order, and who made the change.
 Listener = Callable[[Literal["order", "release"], Order, str], None]
@@ -74,11 +76,35 @@ class OrderRecord(Order):
     outstanding: list[Outstanding] = Field([], description="What had not answered a second after the order.")
 
 
+@dataclass(frozen=True)
+class Issued:
+    order: Order
+    # The order of the same breaker or budget whose place it takes.
+    replaces: str = ""
+
+
+@dataclass(frozen=True)
+class Released:
+    order_id: str
+    author: str
+    reason: str
+    at: datetime
+
+
+@dataclass(frozen=True)
+class Heard:
+    # As `_KEEP` takes them.
+    rows: list[tuple[str, str, str, str, str, str, int, bool]]
+
+
 class OrderBook:
     """Safe to share between threads. Reading the standing orders never waits for the disk."""
 
-    def __init__(self, file: ControlFile) -> None:
-        self.file = file
+    def __init__(self, file: ControlFile, journal: Journal | None = None) -> None:
+        self.file, self.journal = file, journal or Journal(file)
+        self.journal.handle(Issued, self._on_issued)
+        self.journal.handle(Released, self._on_released)
+        self.journal.handle(Heard, _on_heard)
         self._memory_lock = threading.Lock()
         self._standing = StandingOrders()
         self._listeners: list[Listener] = []
@@ -89,7 +115,7 @@ class OrderBook:
                     self._standing.add(order)
 
     def listen(self, listener: Listener) -> None:
-        """Hear of each change, in order, on the thread that made it."""
+        """Hear of each change, in order, on the thread that applies it."""
         self._listeners.append(listener)
 
     def standing(self) -> list[Order]:
@@ -101,6 +127,11 @@ class OrderBook:
             return order.id in self._standing and order.stands(_now())
 
     def order(self, order_id: str) -> Order | None:
+        with self.file.held() as db:
+            if order := _order(db, order_id):
+                return order
+        # Another node may have given it a moment ago.
+        self.journal.catch_up()
         with self.file.held() as db:
             return _order(db, order_id)
 
@@ -127,6 +158,7 @@ class OrderBook:
         detector: str | None = None,
         waits_seconds: float | None = None,
         token: str | None = None,
+        replaces: str = "",
     ) -> Order:
         now = _now()
         order = Order(
@@ -143,13 +175,12 @@ class OrderBook:
             runs=finding.runs if finding else (),
             token=token,
         )
-        self._enter(order)
-        return order
+        return self._enter(Issued(order, replaces))
 
     def enforce(self, session: str, finding: Finding, token: str = "") -> None:
         """Order a stop to the runs of a finding, unless a detector's order on each already stands."""
         if finding.action is Action.PAUSE:
-            self._enter(pause_for(session, finding, token, _now()))
+            self._enter(Issued(pause_for(session, finding, token, _now())))
             return
         subjects = (Subject(session, run, token=token) for run in finding.runs or ["any other"])
         if not all(any(order.finding for order in self.reaching(subject)) for subject in subjects):
@@ -158,20 +189,7 @@ class OrderBook:
 
     def release(self, order_id: str, author: str, reason: str = "") -> None:
         """Lift an order, which for a pause is to approve it. Doing so again changes nothing."""
-        with self.file.held() as db:
-            with db:
-                changed = db.execute(
-                    "UPDATE orders SET released_at = ? WHERE id = ? AND released_at IS NULL",
-                    (_now().isoformat(), order_id),
-                ).rowcount
-                order = _order(db, order_id)
-                if changed and order:
-                    action = "approve" if order.effect == "pause" else "release"
-                    audit.write(db, action, author, reason, order_id)
-            with self._memory_lock:
-                self._standing.remove(order_id)
-            if changed and order:
-                self._tell("release", order, author)
+        self.journal.commit(Released(order_id, author, reason, _now()))
 
     def acknowledge(self, heard: Sequence[Acknowledgement]) -> None:
         """Takes a few thousand at most. Past `MOST_REFUSALS`, only those of work that was under way count."""
@@ -214,28 +232,38 @@ class OrderBook:
             (full,) = db.execute(query, (json.dumps(list(order_ids)), MOST_REFUSALS - 1)).fetchone()
         return set(json.loads(full))
 
-    def _keep(self, rows: Sequence[tuple[object, ...]]) -> None:
-        # One statement, as in reading them: between rows, other threads would run while the file is held.
-        statement = _KEEP.format(rows=", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(rows)))
+    def _keep(self, rows: list[tuple[str, str, str, str, str, str, int, bool]]) -> None:
         if rows:
-            with self.file.held() as db, db:
-                db.execute(statement, [value for row in rows for value in row])
+            self.journal.commit(Heard(rows))
 
-    def _enter(self, order: Order) -> None:
-        """A pause that has been given before is not given again, so an approval holds."""
-        with self.file.held() as db:
-            with db:
-                row = (order.id, order.match.session, order.model_dump_json())
-                if not db.execute("INSERT OR IGNORE INTO orders VALUES (?, ?, ?, NULL)", row).rowcount:
-                    return
-                audit.write(db, order.effect, order.author, order.reason, order.id)
-            with self._memory_lock:
-                self._standing.add(order)
-            self._tell("order", order, order.author)
+    def _enter(self, issued: Issued) -> Order:
+        order = issued.order
+        self.journal.commit(issued, patient=order.finding is not None)
         # Listing the orders drops those that have expired, and nobody else may ever list them.
         if (order.created_at - self._swept_at).total_seconds() > _SWEEP_SECONDS:
             self._swept_at = order.created_at
             self.standing()
+        return order
+
+    def _on_issued(self, db: sqlite3.Connection, issued: Issued) -> Sequel:
+        """A pause that has been given before is not given again, so an approval holds."""
+        order = issued.order
+        row = (order.id, order.match.session, order.model_dump_json())
+        if not db.execute("INSERT OR IGNORE INTO orders VALUES (?, ?, ?, NULL)", row).rowcount:
+            return None
+        audit.write(db, order.effect, order.author, order.reason, order.id, at=order.created_at)
+        return lambda: self._take_up("order", order, order.author)
+
+    def _on_released(self, db: sqlite3.Connection, lifted: Released) -> Sequel:
+        changed = db.execute(
+            "UPDATE orders SET released_at = ? WHERE id = ? AND released_at IS NULL",
+            (lifted.at.isoformat(), lifted.order_id),
+        ).rowcount
+        if not changed or not (order := _order(db, lifted.order_id)):
+            return None
+        action = "approve" if order.effect == "pause" else "release"
+        audit.write(db, action, lifted.author, lifted.reason, order.id, at=lifted.at)
+        return lambda: self._take_up("release", order, lifted.author)
 
     def _record(self, order_id: str) -> OrderRecord | None:
         # The file is held for the reading alone, so that a long list keeps no new order waiting.
@@ -254,9 +282,20 @@ class OrderBook:
             outstanding=_OUTSTANDING.validate_json(outstanding),
         )
 
-    def _tell(self, change: Literal["order", "release"], order: Order, author: str) -> None:
+    def _take_up(self, change: Literal["order", "release"], order: Order, author: str) -> None:
+        with self._memory_lock:
+            if change == "order":
+                self._standing.add(order)
+            else:
+                self._standing.remove(order.id)
         for listener in self._listeners:
             listener(change, order, author)
+
+
+def _on_heard(db: sqlite3.Connection, heard: Heard) -> None:
+    # One statement, as in reading them: between rows, other threads would run while the file is held.
+    statement = _KEEP.format(rows=", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(heard.rows)))
+    db.execute(statement, [value for row in heard.rows for value in row])
 
 
 def _order(db: sqlite3.Connection, order_id: str) -> Order | None:

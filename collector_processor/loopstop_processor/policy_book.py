@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -13,6 +13,7 @@ from loopstop_detection.policy import PRESETS, Policy, PolicyError, parse_policy
 from loopstop_detection.text import printable
 from loopstop_processor import audit
 from loopstop_processor.control_file import ControlFile
+from loopstop_processor.journal import Journal, Sequel
 from loopstop_processor.policy_texts import differences
 
 logger = logging.getLogger("loopstop.policy")
@@ -47,17 +48,28 @@ class Given:
     inode: str = ""
 
 
+@dataclass(frozen=True)
+class Revised:
+    text: str
+    source: Source
+    author: str
+    reason: str
+    given: Given | None = None
+    at: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+
 class PolicyBook:
     """Safe to share between threads. A change is on disk before anyone is told of it."""
 
-    def __init__(self, file: ControlFile) -> None:
+    def __init__(self, file: ControlFile, journal: Journal | None = None) -> None:
         self.policy = PRESETS["default"]
         # None until the first is given, and where the last was written by a newer Loopstop.
         self.current: PolicyVersion | None = None
         self.given: Given | None = None
         # Set for as long as the file cannot be used.
         self.refused: Refusal | None = None
-        self._file = file
+        self._file, self._journal = file, journal or Journal(file)
+        self._journal.handle(Revised, self._on_revised)
         self._listeners: list[Callable[[PolicyVersion | Refusal], None]] = []
         for latest in self.versions(1):
             try:
@@ -81,7 +93,7 @@ class PolicyBook:
         return printable(f"{name} ({self.policy.mode})")
 
     def listen(self, listener: Callable[[PolicyVersion | Refusal], None]) -> None:
-        """Hear of each change and refusal, in order, on the thread that made it. It must not wait."""
+        """Hear of each change and refusal, in order, on the thread that applies it. It must not wait."""
         self._listeners.append(listener)
 
     def versions(self, limit: int, before: int | None = None) -> list[PolicyVersion]:
@@ -93,51 +105,55 @@ class PolicyBook:
 
     def change(self, text: str, source: Source, author: str, reason: str) -> PolicyVersion:
         """Raises PolicyError. The text that is in force already changes nothing, so a retry is safe."""
-        policy = parse_policy(text.encode())
-        with self._file.held() as db:
-            if self.current and self.current.text == text:
-                return self.current
-            with db:
-                version = self._write(db, policy, text, source, author, reason)
-            self._take_up(policy, version)
-            return version
+        parse_policy(text.encode())
+        self._journal.commit(Revised(text, source, author, reason))
+        assert self.current
+        return self.current
 
     def give(self, given: Given, reason: str) -> None:
         """Raises PolicyError. Only if `--policy` says something new does it replace a pushed policy."""
-        policy, version = parse_policy(given.text.encode()), None
-        is_new = not self.given or not _means(self.given.text, policy)
-        source: Source = "preset" if given.name in PRESETS else "file"
-        with self._file.held() as db:
-            with db:
-                db.execute("DELETE FROM given_policy")
-                db.execute("INSERT INTO given_policy VALUES (?, ?, ?)", (given.name, given.text, given.inode))
-                if is_new:
-                    version = self._write(db, policy, given.text, source, f"{source}:{given.name}", reason)
-            self.given, self.refused = given, None
-            if version:
-                self._take_up(policy, version)
+        policy = parse_policy(given.text.encode())
+        if self.given and _means(self.given.text, policy):
+            with self._file.held() as db, db:
+                _keep(db, given)
+        else:
+            source: Source = "preset" if given.name in PRESETS else "file"
+            self._journal.commit(Revised(given.text, source, f"{source}:{given.name}", reason, given))
+        self.given, self.refused = given, None
 
     def refuse(self, file: str, cause: str) -> None:
         refusal = Refusal(at=datetime.now(UTC), file=file, cause=printable(cause, 1000))
-        with self._file.held() as db:
-            with db:
-                audit.write(db, "refuse", f"file:{file}", refusal.cause, detail="an edit of the policy")
-            self.refused = refusal
-            logger.error("The policy stays as it was. %s is refused: %s.", printable(file), refusal.cause)
-            for listener in self._listeners:
-                listener(refusal)
+        note = audit.Note("refuse", f"file:{file}", refusal.cause, detail="an edit of the policy")
+        self._journal.commit(note)
+        self.refused = refusal
+        logger.error("The policy stays as it was. %s is refused: %s.", printable(file), refusal.cause)
+        for listener in self._listeners:
+            listener(refusal)
 
-    def _write(
-        self, db: sqlite3.Connection, policy: Policy, text: str, source: Source, author: str, reason: str
-    ) -> PolicyVersion:
+    def _on_revised(self, db: sqlite3.Connection, new: Revised) -> Sequel:
+        policy = parse_policy(new.text.encode())
+        if new.given and self._journal.is_own():
+            _keep(db, new.given)
+        if self._is_in_place(db, new, policy):
+            return None
         changes = differences(self.policy, policy)
-        row = (datetime.now(UTC).isoformat(), source, author, reason, policy.hash, changes, text)
+        row = (new.at.isoformat(), new.source, new.author, new.reason, policy.hash, changes, new.text)
         number = db.execute("INSERT INTO policies VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
         # The policy that a server first starts with is no change.
         if number != 1:
-            audit.write(db, "policy", author, reason, detail=f"version {number}: {changes}")
+            detail = f"version {number}: {changes}"
+            audit.write(db, "policy", new.author, new.reason, detail=detail, at=new.at)
         written = db.execute("SELECT * FROM policies WHERE version = ?", (number,)).fetchone()
-        return PolicyVersion.model_validate(dict(written))
+        return lambda: self._take_up(policy, PolicyVersion.model_validate(dict(written)))
+
+    def _is_in_place(self, db: sqlite3.Connection, new: Revised, policy: Policy) -> bool:
+        """What one node was given, the others are given too. That is one change, however late they start."""
+        if self.current is None:
+            return False
+        if new.given is None:
+            return self.current.text == new.text
+        query = "SELECT text FROM policies WHERE source IN ('preset', 'file') ORDER BY version DESC LIMIT 1"
+        return any(_means(text, policy) for (text,) in db.execute(query))
 
     def _take_up(self, policy: Policy, version: PolicyVersion) -> None:
         self.policy, self.current = policy, version
@@ -146,6 +162,11 @@ class PolicyBook:
             logger.info("The policy is now version %d, by %s: %s.", version.version, by, version.changes)
             for listener in self._listeners:
                 listener(version)
+
+
+def _keep(db: sqlite3.Connection, given: Given) -> None:
+    db.execute("DELETE FROM given_policy")
+    db.execute("INSERT INTO given_policy VALUES (?, ?, ?)", (given.name, given.text, given.inode))
 
 
 def _means(text: str, policy: Policy) -> bool:

@@ -35,6 +35,8 @@ class PolicyFile:
             if not (book.given and book.given.name == self._name):
                 raise CannotStart(f"cannot use the policy {name_or_file}: {error}") from None
             book.refuse(self._name, str(error))
+        except Unavailable as error:
+            raise CannotStart(f"cannot take up the policy {name_or_file}: {error}") from None
 
     def watch(self) -> None:
         # A pipe can be read only once.

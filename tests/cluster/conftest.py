@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.machines import Cluster, Nats
+from tests.end_to_end.conftest import fleet_on  # noqa: F401
 
 
 @pytest.hookimpl(tryfirst=True)
