@@ -34,7 +34,7 @@ def test_an_order_at_one_node_stops_an_agent_at_another_until_it_is_released(clu
     fleet = fleet_on(second)
     worker = fleet.at_work(fleet.worker(), "Slow job", session=session_id, awaited=True)
     order = first.kill("wrong customer", session=session_id)
-    assert worker.outcome() == "killed: wrong customer"
+    assert worker.outcome() == "killed: wrong customer (ordered by api)"
     eventually(lambda: first.acknowledged(order, "stopped"))
     first.release(order)
     eventually(lambda: worker.do("Quick job", session=session_id) == "Done.")
@@ -91,7 +91,10 @@ def test_orders_and_the_policy_outlast_nodes_a_leader_and_all_of_nats(own_cluste
     assert (refusal.status_code, "NATS" in refusal.text) == (503, True)
     assert second.call("DELETE", f"/api/v1/orders/{min(given)}").status_code == 503
     assert not second.get("/check", user="before")["allow"]
-    assert fleet_on(second).worker().do("Quick job", session="s", user="before") == "killed: a test"
+    assert (
+        fleet_on(second).worker().do("Quick job", session="s", user="before")
+        == "killed: a test (ordered by api)"
+    )
 
     for name in cluster.nats.processes:
         shutil.rmtree(cluster.nats.folder / name)
