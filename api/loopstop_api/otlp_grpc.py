@@ -17,7 +17,7 @@ from loopstop_processor.otlp.batch import from_protobuf
 from loopstop_processor.pipeline import MAX_BODY_BYTES, Pipeline
 
 _TRACE_SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
-MAX_ARRIVING_CALLS = 8
+MAX_ARRIVING_CALLS = 4
 _TURN_SECONDS = 20
 _OPTIONS = [
     # By default gRPC shares a port with whoever holds it, and spans would be split between two servers.
@@ -68,15 +68,17 @@ def _service(name: str, handle: Handler, tokens: Tokens, arriving: asyncio.Semap
         if holder and not allows(holder.role, "POST", "/v1/traces"):
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, ONLY_ALLOWS[holder.role])
         try:
-            body = await _message(context, arriving)
-            return (await handle(body, holder.agent_name if holder else "")).SerializeToString()
+            token = holder.agent_name if holder else ""
+            return (await handle(await _message(context, arriving), token)).SerializeToString()
         except BadTrace as error:
-            # A sender does not retry this one unless it is told when to.
+            # A sender does not retry the first unless it is told when to.
             is_large = isinstance(error, TooLarge)
             code = grpc.StatusCode.RESOURCE_EXHAUSTED if is_large else grpc.StatusCode.INVALID_ARGUMENT
-            await context.abort(code, f"the body was refused: {error}")
+            cause = f"the body was refused: {error}"
         except Unavailable as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+            code, cause = grpc.StatusCode.UNAVAILABLE, str(error)
+        # Not within a handler: the call would keep that error, and its traceback the body, in a cycle.
+        return await context.abort(code, cause)
 
     # On the wire a stream of one is the same. gRPC would read a unary call whole before asking anybody.
     handler: Any = grpc.stream_unary_rpc_method_handler(export)

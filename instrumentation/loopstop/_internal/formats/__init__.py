@@ -41,7 +41,8 @@ def joined(parts: Iterable[str], role: str = "") -> str:
 
 def append(holder: Body, key: str, piece: object) -> None:
     if isinstance(piece, str):
-        holder[key] = (holder.get(key) or "") + piece
+        so_far = holder.get(key)
+        holder[key] = so_far + piece if isinstance(so_far, str) else piece
 
 
 def objects(value: object) -> list[Body]:

@@ -39,7 +39,7 @@ def read_answer(body: Body) -> Answer:
 
 
 def add_event(body: Body, event: Body) -> bool:
-    items = body.get("output") or []
+    items = body["output"] if isinstance(body.get("output"), list) else []
     if event.get("type") == "response.output_item.done":
         items.append(event.get("item"))
     body.update(record(event.get("response")))
@@ -57,6 +57,8 @@ def tool_outputs(body: Body) -> Iterator[tuple[Body, str]]:
 def add_words(body: Body, words: str) -> bool:
     given = body.get("input") or []
     earlier = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if not isinstance(earlier, list):
+        return False
     body["input"] = [*earlier, {"role": "user", "content": words}]
     return True
 
