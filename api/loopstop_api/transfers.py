@@ -1,9 +1,11 @@
 """Routes that move recordings in and out of the store."""
 
 import asyncio
+from itertools import chain
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 from loopstop_api.otlp_http import PROTOBUF
@@ -37,10 +39,11 @@ def routes(reader: Reader, importer: Importer, orders: OrderBook, pipeline: Pipe
     @router.get("/spans", response_class=Response, responses=UNKNOWN | {200: _BINARY})
     def session_spans(session: Session) -> Response:
         """A session's spans as one OTLP request in protobuf, each once and just as it was sent."""
-        request = reader.spans(reader.names(session))
-        if not request.resource_spans:
+        # End to end, the parts are one request.
+        parts = (part.SerializeToString() for part in reader.spans_in_parts(reader.names(session)))
+        if (first := next(parts, None)) is None:
             raise HTTPException(404, f"there is no session '{printable(session, 80)}'")
-        return Response(request.SerializeToString(), media_type=PROTOBUF)
+        return StreamingResponse(chain([first], parts), media_type=PROTOBUF)
 
     @router.get("/enforcement")
     def session_enforcement(session: Session) -> Enforcement:

@@ -17,6 +17,7 @@ from loopstop_processor.otlp.batch import Batch, Received
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.rows import Rows
+from loopstop_processor.store.steps import stored_steps
 from loopstop_processor.store.writer import Writer
 
 
@@ -67,11 +68,11 @@ class Importer:
     def _new_findings(
         self, name: str, steps: list[Step], stored_as: set[str], policy: Policy
     ) -> list[Finding]:
-        before, on_record = Batch(), set[str]()
+        before, on_record = list[Step](), set[str]()
         for session in map(self._reader.names, stored_as):
-            before.add(self._reader.spans(session))
+            before += stored_steps(self._reader, session)
             on_record |= {finding.id for finding in self._reader.findings(session)}
-        report = replay.report(name, [*_steps(before.spans), *steps], policy, _Yielding())
+        report = replay.report(name, before + steps, policy, _Yielding())
         # Nobody acted on these. What an agent recorded itself comes first, and stays as it is.
         observed = [finding.model_copy(update={"mode": "observe"}) for finding in report.findings]
         return [one for one in each_once(report.live_findings + observed) if one.id not in on_record]

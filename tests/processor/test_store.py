@@ -126,6 +126,17 @@ def test_text_that_looks_like_a_list_of_chunks_stays_text():
     assert chunks.join(chunks.chunk_id(other), contents, {}) == other
 
 
+def test_a_long_session_is_read_in_parts_that_make_up_the_whole(store, session_id):
+    spans = long_run(120)
+    store.write(session_id, request(spans + spans[:1]))
+    store.write(session_id, request(spans[-1:]))
+    parts = [part.SerializeToString() for part in store.reader.spans_in_parts(store.reader.names(session_id))]
+    groups = type(request([])).FromString(b"".join(parts)).resource_spans
+    read = [span for group in groups for span in group.scope_spans[0].spans]
+    assert sorted(read, key=lambda span: span.end_time_unix_nano) == spans
+    assert max(map(len, parts)) < 0.6 * sum(map(len, parts))
+
+
 def test_a_span_whose_chunks_have_gone_is_left_out(store, session_id):
     spans = long_run(10)
     store.write(session_id, request(spans))

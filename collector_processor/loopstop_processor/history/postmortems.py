@@ -11,15 +11,14 @@ from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
-from loopstop_detection.dialects import read_step
 from loopstop_detection.policy import Policy
 from loopstop_detection.postmortem import post_mortem
 from loopstop_detection.postmortem.shapes import Outline, PostMortem, StepView
 from loopstop_detection.step import Step
 from loopstop_processor.history.tallies import Tally
-from loopstop_processor.otlp.batch import Batch
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.store.reader import Reader, SessionNames
+from loopstop_processor.store.steps import stored_steps
 
 # From here on, a replay takes too long to wait for.
 LONG_SPANS = 1000
@@ -94,11 +93,7 @@ class PostMortems:
         return f"{policy.hash} {self._version}"
 
     def _steps(self, tally: Tally, pause: Callable[[], None]) -> Iterator[Step]:
-        batch = Batch()
-        batch.add(self._reader.spans(SessionNames(tally.session_id, tally.names)))
-        for received in batch.spans:
-            pause()
-            yield read_step(received.span)
+        return stored_steps(self._reader, SessionNames(tally.session_id, tally.names), pause)
 
     def _keep(self, tally: Tally, made: Made) -> None:
         row = examined(tally) | {"judged_by": made.judged_by, "body": "\n".join(as_lines(made.post_mortem))}

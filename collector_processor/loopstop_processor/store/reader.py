@@ -1,6 +1,6 @@
 """Reading sessions back. Every value reaches ClickHouse as a parameter, never as part of a query's text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from loopstop_processor.store.database import brief
 
 # Over HTTP, parameters travel in the URL.
 _NAMES_PER_QUERY = 1000
+_PART_BYTES = 4 << 20
 _SPANS = """
     SELECT session_id, trace_id, span_id, token, toUnixTimestamp64Milli(received_at),
         envelope, body, chunk_ids
@@ -70,8 +71,26 @@ class Reader:
         """The session's spans, each once and just as it was sent."""
         return as_request(self.stored_spans(session.every))
 
+    def spans_in_parts(self, session: SessionNames) -> Iterator[ExportTraceServiceRequest]:
+        """The same, put together a few megabytes at a time. Only the first part needs the store."""
+        part: list[StoredSpan] = []
+        size, seen = 0, set[tuple[str, str]]()
+        for span in self._each_span(session.every):
+            if (span.trace_id, span.span_id) not in seen:
+                seen.add((span.trace_id, span.span_id))
+                part.append(span)
+                size += len(span.body)
+            if size >= _PART_BYTES:
+                yield as_request(part)
+                part, size = [], 0
+        if part:
+            yield as_request(part)
+
     def stored_spans(self, names: Iterable[str]) -> list[StoredSpan]:
         """All under these names, with their copies."""
+        return list(self._each_span(names))
+
+    def _each_span(self, names: Iterable[str]) -> Iterator[StoredSpan]:
         rows = self.among(_SPANS, names, _BINARY)
         contents = self.among(_CHUNKS, {row[0] for row in rows if row[-1]}, ("id", "content"))
         return _whole(rows, {chunk: content for _, chunk, content in contents})
@@ -85,7 +104,7 @@ class Reader:
             contents |= {chunk: content for _, chunk, content in found}
             listed = ((name, chunks.listed_in(chunk, content)) for name, chunk, content in found)
             wanted = {(name, chunk) for name, ids in listed for chunk in ids if chunk not in contents}
-        return _whole(rows, contents)
+        return list(_whole(rows, contents))
 
     def _chunks(self, wanted: list[tuple[str, bytes]]) -> list[Any]:
         query = _CHUNKS + " AND id IN arrayMap(id -> toFixedString(unhex(id), 16), {ids:Array(String)})"
@@ -173,11 +192,9 @@ class Reader:
             raise Unavailable(f"the store cannot be written: {brief(error)}") from error
 
 
-def _whole(rows: list[Any], contents: dict[bytes, bytes]) -> list[StoredSpan]:
-    spans = []
+def _whole(rows: list[Any], contents: dict[bytes, bytes]) -> Iterator[StoredSpan]:
     joined: dict[bytes, bytes] = {}
     for *row, body, chunk_ids in rows:
         # With a chunk missing, it has expired or is being deleted, and its chunks went first.
         with suppress(KeyError):
-            spans.append(StoredSpan._make((*row, body or chunks.join(chunk_ids, contents, joined))))
-    return spans
+            yield StoredSpan._make((*row, body or chunks.join(chunk_ids, contents, joined)))
