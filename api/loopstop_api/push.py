@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import orjson
@@ -16,6 +16,8 @@ from loopstop_processor.order_book import OrderBook
 HEARTBEAT_SECONDS = 10
 BACKLOG_BYTES = 4 << 20
 _APPROVALS = 256
+# An agent reads so many in a small part of the second that its first gate waits.
+QUICKLY_READ = 500
 
 
 @dataclass(slots=True, eq=False)
@@ -52,6 +54,8 @@ class Push:
         self._published: dict[str, bytes] = {}
         # An agent that has paused itself holds that order on its own word, so its absence would not lift it.
         self._approved: deque[str] = deque(maxlen=_APPROVALS)
+        # By id. A fleet that reconnects would otherwise have each order written out once for each agent.
+        self._standing: dict[str, orjson.Fragment] = {}
         self._closed = False
         self._heartbeat_seconds = heartbeat_seconds
         self._heartbeat = self._loop.call_later(heartbeat_seconds, self._beat)
@@ -74,10 +78,7 @@ class Push:
         """
         # Whatever holds back the headers until it has seen some of the body lets them go now.
         yield b""
-        # `standing` comes last, because it is what an agent's first gate waits for. A change that it
-        # already shows may be repeated, but none can be missed.
-        standing = _orders_event("standing", self._orders.standing(), approved=list(self._approved))
-        opening = b"".join([*self._published.values(), standing])
+        opening = b"".join(self._opening())
         if self._closed or connection.is_closing():
             return
         connection.write(_chunk(opening))
@@ -96,10 +97,21 @@ class Push:
             if subscriber.connection.get_write_buffer_size():
                 subscriber.connection.abort()
 
+    def _opening(self) -> Iterator[bytes]:
+        yield from self._published.values()
+        standing, known = self._orders.standing(), self._standing
+        self._standing = {order.id: known.get(order.id) or _written(order) for order in standing}
+        if len(standing) > QUICKLY_READ:
+            # A storm of detectors' orders must not make an agent miss the one that an operator gave about it.
+            yield _orders_event("order", (self._standing[one.id] for one in standing if not one.detector))
+        # This comes last, because it is what an agent's first gate waits for. A change that it already
+        # shows may be repeated, but none can be missed.
+        yield _orders_event("standing", self._standing.values(), approved=list(self._approved))
+
     def _changed(self, change: str, order: Order, _author: str) -> None:
         if change == "release" and order.effect == "pause" and order.finding:
             self._approved.append(order.id)
-        self._send(_orders_event(change, [order]))
+        self._send(_orders_event(change, [_written(order)]))
 
     def _send(self, event: bytes) -> None:
         if not self._closed:
@@ -124,11 +136,13 @@ def _chunk(content: bytes) -> bytes:
     return b"%x\r\n%s\r\n" % (len(content), content)
 
 
-def _orders_event(name: str, orders: Iterable[Order], **more: object) -> bytes:
+def _written(order: Order) -> orjson.Fragment:
+    return orjson.Fragment(order.model_dump_json(include=set(Order.model_fields)))
+
+
+def _orders_event(name: str, orders: Iterable[orjson.Fragment], **more: object) -> bytes:
     # The server's time lets an agent expire orders rightly whatever its own clock says.
-    fields = set(Order.model_fields)
-    records = [order.model_dump(mode="json", include=fields) for order in orders]
-    return _event(name, {"now": time.time(), "orders": records, **more})
+    return _event(name, {"now": time.time(), "orders": list(orders), **more})
 
 
 def _event(name: str, data: object) -> bytes:

@@ -5,13 +5,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+import orjson
 import pytest
 import requests
 
-from loopstop_api.push import BACKLOG_BYTES, Push
+from loopstop_api.push import BACKLOG_BYTES, QUICKLY_READ, Push
+from loopstop_detection.matches import Match
 from loopstop_processor.control_file import ControlFile
 from loopstop_processor.order_book import OrderBook
 from tests.processes import eventually
+from tests.traces import Agent, report
 
 
 def subscribe(server):
@@ -83,6 +86,29 @@ def test_an_agent_that_has_stopped_reading_is_hung_up_on_and_holds_up_no_other(w
         assert (to_stuck.is_closing(), to_healthy.is_closing()) == (True, False)
 
     with_push(test)
+
+
+def test_an_operators_order_goes_ahead_of_a_storm_of_detectors_orders(own_server, tmp_path):
+    (finding,) = report(Agent().prompt("Go.").loop(5)).findings
+    (tmp_path / "data").mkdir()
+    with closing(ControlFile(tmp_path / "data" / "orders.sqlite3")) as file:
+        book = OrderBook(file)
+        for number in range(QUICKLY_READ):
+            book.enforce(f"s{number}", finding)
+        order = book.issue(Match(all=True), "an incident", "on-call", None)
+    server = own_server()
+
+    def opening():
+        with server.call("GET", "/api/v1/push", stream=True) as stream:
+            for name, data, _ in zip(*[stream.iter_lines(1 << 20)] * 3, strict=False):
+                yield name.decode(), [one["id"] for one in orjson.loads(data[6:]).get("orders", ())]
+                if name == b"event: standing":
+                    return
+
+    events = dict(opening())
+    assert (events["event: order"], len(events["event: standing"])) == ([order.id], QUICKLY_READ + 1)
+    server.release(order.id)
+    assert order.id not in dict(opening())["event: standing"]
 
 
 def test_an_order_reaches_more_agents_than_the_usual_limit_on_open_files_allows(own_server):

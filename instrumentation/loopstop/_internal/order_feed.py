@@ -171,6 +171,7 @@ class OrderFeed:
                     self._orders.remove(order.id)
                 else:
                     self._orders.add(order)
-        self.connected = self.ever_connected = True
-        self.tried.set()
+        if name == "standing":
+            self.connected = self.ever_connected = True
+            self.tried.set()
         self._on_change([] if name == "release" else orders)
