@@ -29,7 +29,8 @@ _WORD_END = rf"(?![-/]?{_LETTER})"
 # Folding leaves ASCII its length, and the common Han characters as they are.
 _TO_FOLD = re.compile(r"[^\x00-\x7f\u4e00-\u9fff]")
 _ESCAPED_SPACE = re.compile(r"\\(?<!\\\\)\\*+[nrtf]")
-_JSON_STRING = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*+:)?')
+# A string need not close, so that no search fails after a long scan.
+_JSON_STRING = re.compile(r'("(?:[^"\\]++|\\.)*+"?)(\s*+:)?')
 
 
 class Sanitiser:

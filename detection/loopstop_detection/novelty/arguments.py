@@ -23,11 +23,11 @@ _INCIDENTAL_KEY = re.compile(
 )
 _NONCE_IN_URL = re.compile(r"([?&](?:_|v|t|ts|cb|rand|random|timestamp)=)[\d.]+\b|([?&]nonce=)[\w-]+")
 _QUERY_KEY = re.compile(
-    r"q|\w*(?:query|question|search|keywords?|terms?|requ[eê]te|关键词|查询)\w*", re.IGNORECASE
+    r"q|(?>\w*?(?:query|question|search|keyword|term|requ[eê]te|关键词|查询))\w*+", re.IGNORECASE
 )
 _KNOB_KEY = re.compile(
-    r"[a-z_]{1,3}|\w*(?:page|offset|limit|size|count|top_k|timeout|seed|depth|version|start|skip|wait|delay)\w*"
-    r"|max\w*",
+    r"[a-z_]{1,3}|max\w*+"
+    r"|(?>\w*?(?:page|offset|limit|size|count|top_k|timeout|seed|depth|version|start|skip|wait|delay))\w*+",
     re.IGNORECASE,
 )
 _SHORT_TARGET_KEYS = frozenset(
@@ -53,7 +53,7 @@ _FILLERS = frozenset(
     }
 )
 _CODE = re.compile(r"[(){}\[\]=;<>|/\\$`*\n]")
-_NUMBER = re.compile(r"\w*\d\w*")
+_NUMBER = re.compile(r"\b[^\W\d]*+\d\w*")
 # What is tacked on to a query to make it look new.
 _PADDING = frozenset(
     {"best", "latest", "new", "official", "guide", "detail", "detailed", "overview", "summary", "full"}

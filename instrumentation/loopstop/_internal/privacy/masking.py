@@ -13,7 +13,8 @@ _MAX_NESTING = 8
 _CACHE_BYTES = 4 << 20
 _ENTRY_BYTES = 100
 
-_SCALAR = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+"|-?\d[\d.eE+-]*+)')
+# A string need not close, so that no search fails after a long scan.
+_SCALAR = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+"?|-?\d[\d.eE+-]*+)')
 _JSON_OPENING = re.compile(r'\s*+[{\["]')
 # The words that messages are built of. A user's pattern that took these would make every reply look empty.
 _GRAMMAR = frozenset(

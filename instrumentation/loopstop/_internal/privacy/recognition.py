@@ -77,7 +77,7 @@ _LABEL = re.compile(
 _VAGUE = ("token", "credential", "credentials", "authorization", "pwd", "pass")
 _PAGING = re.compile(r"(?:page|next|continuation|cursor|sync)[_-]?$")
 _SCHEME = re.compile(r"^(?:bearer|basic|token|api-?key) +", re.IGNORECASE)
-_FLAG = re.compile(r"--[\w-]*$")
+_FLAG = re.compile(r"(?<![\w-])(?>[\w-]*?--)[\w-]*+$")
 
 _QUOTED = re.compile(
     r"""[bfr]?(?:"((?:[^"\\\n]|\\.)*+)"|'((?:[^'\\\n]|\\.)*+)'|\\{1,7}"((?:[^"\\\n]|\\++[^"\\\n])*+)\\++")"""
