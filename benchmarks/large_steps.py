@@ -3,6 +3,8 @@
 import json
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
 
 from loopstop_detection.span import Span
 
@@ -13,7 +15,21 @@ _WORDS = ["".join(_CHANCE.choices("etaoinshrdlu", k=_CHANCE.randint(2, 9))) for 
 _LAPS = 4
 
 
-def prose(size: int) -> str:
+@dataclass(frozen=True)
+class Case:
+    make: Callable[[int], Iterator[Attributes]]
+    # How many of its first spans only set the scene.
+    untimed: int = 0
+
+    def spans(self, size: int) -> list[Span]:
+        starts = count(1_800_000_000 * 10**9, 10**9)
+        return [
+            Span("a" * 32, f"{start_ns:016x}", "b" * 16, "", start_ns, start_ns + 10**9, attributes, {})
+            for start_ns, attributes in zip(starts, self.make(size), strict=False)
+        ]
+
+
+def _prose(size: int) -> str:
     return " ".join(_CHANCE.choices(_WORDS, k=size // 6))[:size]
 
 
@@ -23,7 +39,9 @@ def _log(size: int) -> str:
 
 
 def _rows(size: int) -> str:
-    rows = [{"title": prose(30), "id": n, "score": _CHANCE.random(), "open": True} for n in range(size // 100)]
+    rows = [
+        {"title": _prose(30), "id": n, "score": _CHANCE.random(), "open": True} for n in range(size // 100)
+    ]
     return json.dumps({"rows": rows})
 
 
@@ -77,34 +95,40 @@ def _history(size: int) -> Iterator[Attributes]:
     """Each call of it brought 1 KB."""
     sent, calls = [_said("user", "Find out.")], size // 1250
     for number in range(calls + _LAPS):
-        said = _call(number, {"query": prose(30)})
+        said = _call(number, {"query": _prose(30)})
         if number >= calls:
             yield _model(sent, said)
-        result = {"type": "tool_call_response", "id": f"call_{number}", "response": prose(1000)}
+        result = {"type": "tool_call_response", "id": f"call_{number}", "response": _prose(1000)}
         sent += [said, {"role": "tool", "parts": [result]}]
 
 
 def _hints(size: int) -> Iterator[Attributes]:
     """As long as a result can be and still be searched for a hint."""
     for _ in range(_LAPS):
-        yield _tool(json.dumps({"query": prose(size // 128)}), f"Search again. {_log(size // 128)}")
+        yield _tool(json.dumps({"query": _prose(size // 128)}), f"Search again. {_log(size // 128)}")
 
 
-CASES: dict[str, Callable[[int], Iterator[Attributes]]] = {
-    "result: prose": _results(prose),
-    "result: a log": _results(_log),
-    "result: JSON rows": _results(_rows),
-    "result: Chinese": _results(_chinese),
-    "result: a failure": _results(lambda size: f"Error: {_log(size)}"),
-    "result: a hint, 1/128 the size": _hints,
-    "arguments: a file": _arguments(lambda size: json.dumps({"path": "a.txt", "content": prose(size)})),
-    "arguments: JSON rows": _arguments(_rows),
-    "prompt": lambda size: (_model([_said("user", prose(size))], _said("assistant", "Yes.")) for _ in range(_LAPS)),
-    "reply": lambda size: (_model([_said("user", "Go on.")], _said("assistant", prose(size))) for _ in range(_LAPS)),
-    "history": _history,
+def _prompts(size: int) -> Iterator[Attributes]:
+    return (_model([_said("user", _prose(size))], _said("assistant", "Yes.")) for _ in range(_LAPS))
+
+
+def _replies(size: int) -> Iterator[Attributes]:
+    return (_model([_said("user", "Go on.")], _said("assistant", _prose(size))) for _ in range(_LAPS))
+
+
+CASES = {
+    "result: prose": Case(_results(_prose)),
+    "result: a log": Case(_results(_log)),
+    "result: JSON rows": Case(_results(_rows)),
+    "result: Chinese": Case(_results(_chinese)),
+    "result: a failure": Case(_results(lambda size: f"Error: {_log(size)}")),
+    "result: a hint, 1/128 the size": Case(_hints),
+    "arguments: a file": Case(
+        _arguments(lambda size: json.dumps({"path": "a.txt", "content": _prose(size)}))
+    ),
+    "arguments: JSON rows": Case(_arguments(_rows)),
+    "prompt": Case(_prompts),
+    "reply": Case(_replies),
+    "history that goes on": Case(_history, untimed=1),
+    "history never seen before": Case(_history),
 }
-
-
-def as_span(number: int, attributes: Attributes) -> Span:
-    start_ns = (1_800_000_000 + number) * 10**9
-    return Span("a" * 32, f"{number:016x}", "b" * 16, "", start_ns, start_ns + 10**9, attributes, {})

@@ -12,11 +12,13 @@ from loopstop_detection.text import is_placeholder, parse_json
 _OFFERS = 32
 _SHORTEST_QUOTE = 12
 _KEPT_CHARACTERS = 256
+# A quote is looked for at the ends of a long prompt.
+_EDGE = 1 << 17
 # A swarm of Strands lists its hand-offs so far in each prompt, which would make every one look new.
 _ROLL_CALL = re.compile(r"Previous agents who worked on this: .*")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Offer:
     """The opening words of something an agent said, in a reply or in a call's argument."""
 
@@ -42,7 +44,7 @@ class Delegations:
         path = step.stamp.agent_path if step.stamp else ()
         if len(path) > 1 and path[-2] != path[-1]:
             giver, depth = path[-2], 0
-        elif offer := next((o for o in reversed(self._offers) if _fits(o, prompt, step, branch)), None):
+        elif offer := self._quoted(prompt, step, branch):
             self._offers.remove(offer)
             # Only a giver that is waiting for the answer stands above the taker.
             giver, depth = offer.actor, offer.branch.depth + _is_open(offer)
@@ -54,6 +56,7 @@ class Delegations:
         return delegation
 
     def note_reply(self, step: Step, branch: Branch) -> None:
+        self._close_offers(branch)
         if step.reply is None:
             return
         for call in step.reply.calls:
@@ -65,6 +68,21 @@ class Delegations:
             self._offer(step.reply.text.strip(), step, branch, None)
         del self._offers[:-_OFFERS]
 
+    def _quoted(self, prompt: str, step: Step, branch: Branch) -> _Offer | None:
+        ends = prompt if len(prompt) <= 2 * _EDGE else f"{prompt[:_EDGE]}\0{prompt[-_EDGE:]}"
+        for offer in reversed(self._offers):
+            if offer.branch is not branch and offer.words in ends and _fits(offer, prompt, step):
+                return offer
+        return None
+
+    def _close_offers(self, branch: Branch) -> None:
+        """It no longer awaits its earlier calls, whose arguments may be large."""
+        for offer in reversed(self._offers):
+            if offer.branch is branch:
+                if offer.call is None:
+                    return
+                offer.call = None
+
     def _offer(self, words: str, step: Step, branch: Branch, call: ToolCall | None) -> None:
         if words:
             self._offers.append(
@@ -72,9 +90,7 @@ class Delegations:
             )
 
 
-def _fits(offer: _Offer, prompt: str, step: Step, branch: Branch) -> bool:
-    if offer.branch is branch or offer.words not in prompt:
-        return False
+def _fits(offer: _Offer, prompt: str, step: Step) -> bool:
     whole_prompt = offer.length == len(prompt.strip())
     if offer.actor != step.actor:
         return whole_prompt or offer.length >= _SHORTEST_QUOTE

@@ -46,6 +46,9 @@ class _TeamWatch:
 
 
 class Judge:
+    # All that only the next step needs.
+    PACKABLE = ("_accounts", "_branches", "_session_detectors", "_team")
+
     def __init__(self, policy: Policy) -> None:
         self.usage = Usage(policy.prices)
         # What the tension comes from, as of the last call.

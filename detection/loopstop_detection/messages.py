@@ -1,11 +1,15 @@
 """What a model was sent and what it said, and the links by which one request continues another."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from loopstop_detection.text import canonical, digest
+from loopstop_detection.text import canonical, digest, digest_after
 
 Links = tuple[int, ...]
+# What is kept of a list of messages to go on from: a `History`, and a `Turn`'s system and characters.
+Digested = tuple[int, int, int, int]
+NO_MESSAGES: Digested = (0, 0, 0, 0)
 
 _SYSTEM_ROLES = ("system", "developer")
 
@@ -15,6 +19,13 @@ class ToolCall:
     id: str
     name: str
     arguments: object
+    _spelled: str = field(default="", init=False, repr=False, compare=False)
+
+    def spelled(self) -> str:
+        """Its name and arguments, the same whether those came as an object or as JSON text."""
+        if not self._spelled:
+            self._spelled = f"{self.name}{canonical(self.arguments, math.inf)}"
+        return self._spelled
 
 
 @dataclass(slots=True)
@@ -34,7 +45,7 @@ class Message:
         """What survives when a client sends this message back: many drop the words around a call."""
         parts = []
         for call in self.calls:
-            parts.append(f"{call.id}{call.name}{canonical(call.arguments)}")
+            parts.append(call.id + call.spelled())
         for result in () if parts else self.results:
             content = result.content
             parts.append(f"{result.call_id}{content if isinstance(content, str) else canonical(content)}")
@@ -77,40 +88,48 @@ class Turn:
     characters: int
 
     @classmethod
-    def of(cls, messages: Sequence[Message]) -> "Turn":
-        # System prompts are left out: they change with the time of day, and at a hand-off.
-        spoken: list[Message] = []
-        identities, system = [], []
-        at = -1
+    def of(cls, messages: Sequence[Message], before: Digested = NO_MESSAGES) -> "Turn":
+        """`before` stands for messages ahead of these, which then have to hold a reply."""
+        whole, last, system, characters = before
+        earlier = shorter = (whole, last)
+        newest = last_reply = None
+        since: list[Message] = []
         for message in messages:
+            # System prompts are left out: they change with the time of day, and at a hand-off.
             if message.role in _SYSTEM_ROLES:
-                system.append(message.text)
+                system, characters = digest_after(system, message.text), characters + len(message.text)
                 continue
+            newest, shorter = message, (whole, last)
             if message.role == "assistant":
-                at = len(spoken)
-            spoken.append(message)
-            identities.append(message.identity())
-        last_reply = spoken[at] if at >= 0 else None
-        earlier = _history(identities[:at]) if at > 0 else _NO_HISTORY
+                last_reply, earlier, since = message, shorter, []
+            else:
+                since.append(message)
+            identity = message.identity()
+            last = digest_after(0, identity)
+            whole, characters = digest_after(whole, identity), characters + len(identity)
         results: list[ToolResult] = []
         prompts = []
-        for message in spoken[at + 1 :]:
+        for message in since:
             results += message.results
             if message.role == "user" and message.text:
                 prompts.append(message.text)
+        answered = History(*earlier)
         return cls(
-            system=digest(*system),
-            characters=sum(map(len, identities + system)),
-            history=_history(identities),
-            earlier=earlier,
-            shorter=_history(identities[:-1]) if len(spoken) > 1 else _NO_HISTORY,
-            newest=spoken[-1] if spoken else None,
+            system=system,
+            characters=characters,
+            history=History(whole, last),
+            earlier=answered,
+            shorter=History(*shorter),
+            newest=newest,
             last_reply=last_reply,
             answers=_pair(last_reply.calls, results) if last_reply else [],
             # Past the opening, earlier ones are prompts that were refused or failed.
             prompt="\n".join(prompts[-1:] if last_reply else prompts) or None,
-            continues=earlier.links(last_reply) if last_reply else (),
+            continues=answered.links(last_reply) if last_reply else (),
         )
+
+    def digested(self) -> Digested:
+        return self.history.whole, self.history.last, self.system, self.characters
 
 
 def first_reply(outputs: Sequence[Message]) -> Message:
@@ -119,13 +138,6 @@ def first_reply(outputs: Sequence[Message]) -> Message:
         if message.text or message.calls:
             return message
     return outputs[0]
-
-
-def _history(identities: list[str]) -> History:
-    return History(digest(*identities), digest(*identities[-1:]))
-
-
-_NO_HISTORY = _history([])
 
 
 def _pair(calls: Sequence[ToolCall], results: list[ToolResult]) -> list[tuple[ToolCall, ToolResult]]:

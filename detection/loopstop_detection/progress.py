@@ -72,7 +72,7 @@ class BranchProgress:
         self._is_batch = False
         self._history: History | None = None
         self._last_call: int | None = None
-        self._question = ""
+        self._question = 0
 
     def judge(self, step: Step, mark: Mark, attempt: str, rules: Rules) -> Standing:
         clock_ns = self._clock.after(step, rules)
@@ -128,13 +128,12 @@ class BranchProgress:
         prompt = (turn.prompt if turn else None) or ""
         self._memory.note_prompt(prompt)
         again = bool(step.stamp and step.stamp.again)
-        if again:
-            prompt = self._question
-        self._question = prompt or self._question
+        question = self._question if again else digest(prompt) if prompt else 0
+        self._question = question or self._question
         if (step.reply and step.reply.calls) or not (says := step.says):
             return UNDECIDED, None
         # The same answer to another question is news.
-        signature = digest("said", prompt, says, step.state)
+        signature = digest("said", str(question), says, step.state)
         if signature not in self._seen:
             return NEW, signature
         # One request sent many times is sampling. Only a conversation that moves on, or a graph

@@ -1,5 +1,6 @@
 """One session: each step is placed in its branch and run, and then judged, with no look ahead."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from loopstop_detection.branches import Branch, Branches
@@ -8,6 +9,7 @@ from loopstop_detection.delegations import Delegations
 from loopstop_detection.findings import Finding
 from loopstop_detection.judging import Judge
 from loopstop_detection.ordering import Gap
+from loopstop_detection.packing import Packed
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import keep
 from loopstop_detection.runs import Prompts
@@ -17,6 +19,7 @@ from loopstop_detection.twins import Twins
 
 _RUNS = 256
 _SPEAKERS = 256
+_PACKABLE = ("_branches", "_delegations", "_prompts", "_runs", "_speakers", "_turns", "_twins")
 
 
 class Session:
@@ -38,15 +41,24 @@ class Session:
         self._speakers: dict[str, None] = {}
         self._end_ns = 0
         self._trace_id = ""
+        self._packed: Packed | None = None
+
+    def pack(self) -> None:
+        """Take a quarter of the room until the next step. Its run, usage and tension can still be read."""
+        if not self._packed:
+            with suppress(RecursionError):
+                self._packed = Packed([(self, _PACKABLE), (self.judge, Judge.PACKABLE)])
 
     def follow(self, policy: Policy) -> None:
         """Judge the steps to come by this policy."""
         if policy is not self.policy:
+            self._unpack()
             self.judge.follow(policy)
             self.policy, self._prompts.pause_ns = policy, policy.pacing.seconds * 1e9
 
     def observe(self, step: Step | Gap) -> list[Finding]:
         """The findings that this step completes. A loop that goes on is found again, under the same id."""
+        self._unpack()
         if isinstance(step, Gap):
             self.gaps += 1
             self.judge.forget_stalls()
@@ -68,10 +80,16 @@ class Session:
     def has_room(self, proposed: Step) -> bool:
         """Whether the budgets allow a stamped call that has not run. To have a finding, `observe` it."""
         assert proposed.stamp
+        self._unpack()
         branch = self._branches.of_tool(proposed)
         if branch.run != proposed.stamp.run:
             branch = Branch(proposed.trace_id, proposed.stamp.run, depth=proposed.stamp.depth)
         return self.judge.has_room(proposed, branch)
+
+    def _unpack(self) -> None:
+        if self._packed:
+            self._packed.give_back([(self, _PACKABLE), (self.judge, Judge.PACKABLE)])
+            self._packed = None
 
     def _tool_step(self, step: Step) -> list[Finding]:
         branch = self._branches.of_tool(step)

@@ -13,13 +13,21 @@ SCRUBBED = "[Scrubbed due to "
 MAX_JSON_VALUES = 2_000_000
 _PLACEHOLDERS = frozenset({HIDDEN, "<REDACTED>", "[REDACTED]"})
 # orjson reads an integer past 64 bits as a float, which would make two long ids equal.
-_LONG_NUMBER = b"0" * 19
-_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_LONG_NUMBER = b" " + b"0" * 19
+# Each digit as a zero, and what can stand before an integer as a space.
+_SHAPES = bytes.maketrans(b"123456789:,[-\t\r\n", b"0" * 9 + b" " * 7)
+# Parsing JSON and writing it again takes some milliseconds for this many characters.
+LONGEST_RESPELLED = 1 << 18
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def digest(*parts: str) -> int:
     return xxhash.xxh3_64_intdigest("\x1f".join(parts).encode("utf-8", "surrogatepass"))
+
+
+def digest_after(before: int, text: str) -> int:
+    """A digest of this text, and of all that `before` is the digest of."""
+    return xxhash.xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"), before)
 
 
 def is_placeholder(text: str) -> bool:
@@ -50,14 +58,14 @@ def _holds_too_much(text: str) -> bool:
     return text.count(",") + text.count("[") + text.count("{") > MAX_JSON_VALUES
 
 
-def canonical(value: object) -> str | None:
+def canonical(value: object, longest: float = LONGEST_RESPELLED) -> str | None:
     """One spelling for one content, whatever its key order and spacing. None when it was not captured."""
     if isinstance(value, str):
         if (len(value) < 16 and value in _PLACEHOLDERS) or _is_scrubbed(value):
             return None
-        if not value.lstrip().startswith(("{", "[")):
+        if len(value) > longest or not value.lstrip().startswith(("{", "[")):
             return value
-        has_long_number = _LONG_NUMBER in value.encode("utf-8", "surrogatepass").translate(_DIGITS_AS_ZEROS)
+        has_long_number = _LONG_NUMBER in value.encode("utf-8", "surrogatepass").translate(_SHAPES)
         parsed = _parse_leniently(value) if has_long_number else parse_json(value)
         if parsed is None:
             return value

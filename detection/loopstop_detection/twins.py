@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from loopstop_detection.step import CALLS, MODEL, Step
-from loopstop_detection.text import canonical
 
 T = TypeVar("T")
 
@@ -39,7 +38,7 @@ class Call:
         call_ids, said = "", step.says or ""
         for call in step.reply.calls if step.reply else ():
             call_ids += call.id
-            said += f"{call.name}{canonical(call.arguments)}"
+            said += call.spelled()
         if step.kind is MODEL:
             usage = hash((step.input_tokens, step.output_tokens)) if step.input_tokens else 0
             signs = (hash(said), usage, step.turn.history.whole if step.turn else 0)

@@ -1,5 +1,6 @@
 """One result or one reply that sets off a great many calls."""
 
+import re
 from dataclasses import dataclass
 
 from loopstop_detection.clocks import latest
@@ -7,9 +8,11 @@ from loopstop_detection.detectors.base import Detection, Detector, Judged, liste
 from loopstop_detection.findings import Mark
 from loopstop_detection.policy import Policy
 from loopstop_detection.step import DELEGATION, MODEL, TOOL, Step
-from loopstop_detection.text import parse_json
+from loopstop_detection.text import LONGEST_RESPELLED, parse_json
 
-_LONGEST_PARSED = 1 << 18
+_OPENING = 65_536
+_BETWEEN_OBJECTS = re.compile(r"\},\s*+\{")
+_BETWEEN_STRINGS = re.compile(r'",\s*+"')
 
 
 @dataclass(slots=True)
@@ -81,11 +84,17 @@ def _count(source: _Source, step: Step) -> tuple[int, str] | None:
     return None
 
 
+def _times(joint: re.Pattern[str], result: str) -> int:
+    """A text is spaced alike throughout, and plain text is counted much faster than a pattern."""
+    first = joint.search(result, 0, _OPENING)
+    return result.count(first.group()) if first else 0
+
+
 def _items(result: str, enough: int) -> tuple[int, bool]:
     if not result.startswith(("[", "{")):
         return result.count("\n") + 1 if "\n" in result else 1, False
-    if len(result) > _LONGEST_PARSED:
-        return max(result.count("},{"), result.count('","') // 8) + 1, True
+    if len(result) > LONGEST_RESPELLED:
+        return max(_times(_BETWEEN_OBJECTS, result), _times(_BETWEEN_STRINGS, result) // 8) + 1, True
     parsed = parse_json(result) if result.count(",") >= enough - 1 else None
     lists = [parsed, *(parsed.values() if isinstance(parsed, dict) else ())]
     return max((len(one) for one in lists if isinstance(one, list)), default=0), True

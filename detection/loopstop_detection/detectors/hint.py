@@ -13,6 +13,7 @@ from loopstop_detection.policy import Policy
 from loopstop_detection.progress import NEW
 from loopstop_detection.seals import MASK
 from loopstop_detection.step import TOOL
+from loopstop_detection.text import digest
 
 _LONGEST_RESULT = 8192
 _WORDS = 4096
@@ -29,7 +30,8 @@ _SHOWS_WORK = re.compile(r"\d ?(?:%|(?:/|of|sur) ?\d)|[a-z]{3}ed \d")
 class _Chain:
     laps: Laps
     attempt: str
-    call: tuple[str, str]
+    call: int
+    asked: set[str]
     # The words of every hint so far, of the last one, and those of the last that were new.
     heard: set[str]
     last: set[str]
@@ -71,14 +73,15 @@ class Hint(Detector):
         asked = set(words(folded((step.arguments or "")[:_LONGEST_RESULT])))
         # What a result repeats from its own call is no news either.
         said = set(words(_LAP_NUMBER.sub("", without_noise(text, receipt=is_acknowledgement(text))))) - asked
-        chain, call = self._chain, (step.tool, step.arguments or "")
+        chain, call = self._chain, digest(step.tool, step.arguments or "")
         if chain is None or not _follows(chain, call, asked, said):
             laps = Laps(judged.in_branch.clock_ns, judged.mark)
-            self._chain = _Chain(laps, judged.attempt, call, said | asked, said, news=set())
+            self._chain = _Chain(laps, judged.attempt, call, asked, said | asked, said, news=set())
             return None
         if not judged.attempt or judged.attempt != chain.attempt:
             chain.laps.add(judged.mark, judged.in_branch.clock_ns, judged.rules)
         chain.attempt, chain.call, chain.last, chain.news = judged.attempt, call, said, said - chain.heard
+        chain.asked = asked
         chain.heard |= said | asked
         # What this result adds may be real. Only the next call can show that it was one more instruction.
         if chain.laps.counted - bool(chain.news) < judged.rules.detectors.hint.times:
@@ -90,11 +93,11 @@ class Hint(Detector):
         return Detection(message, chain.laps.steps, last_progress=chain.laps.steps[0])
 
 
-def _follows(chain: _Chain, call: tuple[str, str], asked: set[str], said: set[str]) -> bool:
+def _follows(chain: _Chain, call: int, asked: set[str], said: set[str]) -> bool:
     """Whether this call does as the last result said, and uses up all that was new in it."""
     if len(chain.heard) > _WORDS or not chain.news <= asked:
         return False
     if call == chain.call:
         # A list that shrinks is progress.
         return not said < chain.last
-    return bool(chain.last & asked - set(words(folded(chain.call[1]))))
+    return bool(chain.last & asked - chain.asked)

@@ -5,7 +5,8 @@ from typing import Any
 
 from loopstop_detection.dialects.attributes import count, media, name, records, words
 from loopstop_detection.dialects.content import plain, unquoted
-from loopstop_detection.messages import Message, ToolCall, ToolResult, Turn, first_reply
+from loopstop_detection.dialects.resent import read_turn
+from loopstop_detection.messages import Message, ToolCall, ToolResult, first_reply
 from loopstop_detection.span import Span
 from loopstop_detection.step import MODEL, Kind, Step
 from loopstop_detection.text import HIDDEN, canonical
@@ -67,8 +68,8 @@ def read_model(span: Span, step: Step) -> None:
             "gen_ai.usage.cache_write_input_tokens",
         ),
     )
-    if sent := records(attributes.get("gen_ai.input.messages")):
-        step.turn = Turn.of([_message(record) for record in sent])
+    if sent := attributes.get("gen_ai.input.messages"):
+        step.turn = read_turn(sent, _message)
     if said := records(attributes.get("gen_ai.output.messages")):
         step.reply = first_reply([_message(record) for record in said])
 
@@ -87,4 +88,4 @@ def _message(record: Mapping[str, Any]) -> Message:
                 pass
             case _:
                 texts.append(media(part))
-    return Message(name(record, "role"), words(texts), calls, results)
+    return Message(name(record, "role"), words(texts) if texts else "", calls, results)

@@ -23,12 +23,27 @@ _HOW_FAR = re.compile(
 _TIMING = re.compile(r"\d[\d.,]{0,12} ?(?:[mµun]s\b|毫秒)|\d{1,6}[.,]\d{1,9} ?(?:s(?:ec|econde?s)?\b|秒)")
 # How long something took, or which try this is. A countdown, or "3 of 40", is neither.
 _LABELLED = re.compile(
-    r"(?:after|took|elapsed|latency|duration|response.time|_ms|après|durée|耗时)\w{0,8}\W{0,4}\d[\d.]{0,12}"
+    r"(?=[atelrdi_耗迭尝重第])(?:(?:after|took|elapsed|latency|duration|response.time|_ms|après|durée|耗时)\w{0,8}\W{0,4}\d[\d.]{0,12}"
     # As a word, or a hump of one: "entries" and "registry" count no tries.
     r"|(?:(?-i:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?:r[eé])?(?:attempts?|try|tries|it[eé]ration|essai|tentative)"
     r"|迭代|尝试|重试)"
-    r"\W{0,4}\d{1,6}\b(?! ?(?:/|of |sur ))|第 ?\d{1,6} ?[次轮]",
+    r"\W{0,4}\d{1,6}\b(?! ?(?:/|of |sur ))|第 ?\d{1,6} ?[次轮])",
     re.IGNORECASE,
+)
+# What ASCII text has to hold for that pattern to match, which is the slowest here.
+_LABEL_CLUES = (
+    "after",
+    "took",
+    "elapsed",
+    "latency",
+    "ration",
+    "time",
+    "_ms",
+    "attempt",
+    "try",
+    "tries",
+    "essai",
+    "tentative",
 )
 _TOKEN = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[A-Z]{2,8}-\d{2,12}|[A-Za-z0-9]+", re.ASCII)
 _NAMED_AS_ID = re.compile(r"(?:id|ref|reference|receipt|no\.|n°|#|[号號])[\W_]{0,4}$", re.IGNORECASE)
@@ -56,7 +71,9 @@ def without_noise(text: str, *, receipt: bool = False, failure: bool = False) ->
         untimed = _NUMBERS_TOGETHER.sub(
             lambda run: _MASK if _YEAR.search(run.group()) else run.group(), untimed
         )
-    untimed = _LABELLED.sub(_MASK, _TIMING.sub(_MASK, untimed))
+    untimed = _TIMING.sub(_MASK, untimed)
+    if not untimed.isascii() or any(map(untimed.lower().__contains__, _LABEL_CLUES)):
+        untimed = _LABELLED.sub(_MASK, untimed)
     return _without_ids(untimed, receipt or failure) if _DIGIT.search(untimed) else untimed
 
 
