@@ -25,6 +25,8 @@ from loopstop_processor.user_sessions import UserSessions
 
 MAX_SESSIONS = 125_000
 IDLE_SECONDS = 1800
+# The others are packed.
+SESSIONS_AT_HAND = 5000
 # Of one session. Past this, they are judged without waiting any longer for others.
 MAX_WAITING_STEPS = 10_000
 _TRACES = 200_000
@@ -89,6 +91,7 @@ class LiveSessions:
         self._index = SessionIndex(_TRACES, on_alias=self._merge)
         # The idlest first.
         self._sessions: OrderedDict[str, _Live] = OrderedDict()
+        self._at_hand: OrderedDict[str, None] = OrderedDict()
         self._schedule: list[tuple[float, str]] = []
         self._new_aliases: list[tuple[str, str]] = []
         self._told: deque[Found] = deque()
@@ -146,6 +149,7 @@ class LiveSessions:
             live = self._sessions.get(key)
             if live is not None and live.scheduled_for == due:
                 live.scheduled_for = None
+                self._keep_at_hand(key)
                 yield from self._judge_waiting(live, now)
                 self._reschedule(key, live)
         self._homecomings.catch_up(now)
@@ -288,6 +292,14 @@ class LiveSessions:
             live.waiting += len(past.tail)
         live.scheduled_for = None
         self._reschedule(self._key(live.session, live.token), live)
+
+    def _keep_at_hand(self, key: str) -> None:
+        self._at_hand[key] = None
+        self._at_hand.move_to_end(key)
+        if len(self._at_hand) > SESSIONS_AT_HAND:
+            idlest, _ = self._at_hand.popitem(last=False)
+            if live := self._sessions.get(idlest):
+                live.engine.pack()
 
     def _has_idle(self) -> bool:
         idlest = next(iter(self._sessions.values()), None)

@@ -46,6 +46,8 @@ class Session:
     def pack(self) -> None:
         """Take a quarter of the room until the next step. Its run, usage and tension can still be read."""
         if not self._packed:
+            # Calls that wait for a price would take a fifth of what is left.
+            self.judge.usage.spend.total()
             with suppress(RecursionError):
                 self._packed = Packed([(self, _PACKABLE), (self.judge, Judge.PACKABLE)])
 
