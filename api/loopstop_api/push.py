@@ -55,7 +55,7 @@ class Push:
         # An agent that has paused itself holds that order on its own word, so its absence would not lift it.
         self._approved: deque[str] = deque(maxlen=_APPROVALS)
         # By id. A fleet that reconnects would otherwise have each order written out once for each agent.
-        self._standing: dict[str, orjson.Fragment] = {}
+        self._written: dict[str, tuple[Order, orjson.Fragment]] = {}
         self._closed = False
         self._heartbeat_seconds = heartbeat_seconds
         self._heartbeat = self._loop.call_later(heartbeat_seconds, self._beat)
@@ -99,14 +99,19 @@ class Push:
 
     def _opening(self) -> Iterator[bytes]:
         yield from self._published.values()
-        standing, known = self._orders.standing(), self._standing
-        self._standing = {order.id: known.get(order.id) or _written(order) for order in standing}
+        self._written = {order.id: self._with_text(order) for order in self._orders.standing()}
+        standing = self._written.values()
         if len(standing) > QUICKLY_READ:
             # A storm of detectors' orders must not make an agent miss the one that an operator gave about it.
-            yield _orders_event("order", (self._standing[one.id] for one in standing if not one.detector))
+            yield _orders_event("order", (text for order, text in standing if not order.detector))
         # This comes last, because it is what an agent's first gate waits for. A change that it already
         # shows may be repeated, but none can be missed.
-        yield _orders_event("standing", self._standing.values(), approved=list(self._approved))
+        yield _orders_event("standing", (text for _, text in standing), approved=list(self._approved))
+
+    def _with_text(self, order: Order) -> tuple[Order, orjson.Fragment]:
+        # A deletion rewords an order and keeps its id.
+        known = self._written.get(order.id)
+        return known if known and known[0] is order else (order, _written(order))
 
     def _changed(self, change: str, order: Order, _author: str) -> None:
         if change == "release" and order.effect == "pause" and order.finding:

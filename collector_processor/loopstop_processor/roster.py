@@ -97,6 +97,11 @@ class Roster:
             seen.heard_at, seen.start_ns = time.time(), latest(seen.start_ns, step.start_ns)
             keep(agents, key, seen, _AGENTS_A_SESSION)
 
+    def forget(self, sessions: set[str]) -> None:
+        with self._lock:
+            for session in sessions:
+                self._sightings.pop(session, None)
+
     def note_denial(self, session: str) -> None:
         for sighting in self.sightings(session):
             sighting.was_denied = True

@@ -111,6 +111,19 @@ def test_an_operators_order_goes_ahead_of_a_storm_of_detectors_orders(own_server
     assert order.id not in dict(opening())["event: standing"]
 
 
+def test_an_order_that_is_reworded_is_sent_in_its_new_words(tmp_path):
+    async def openings(book):
+        order = book.issue(Match(all=True), "a private reason", "on-call", None)
+        with closing(Push(book)) as push:
+            before = b"".join(push._opening())
+            book.reword({order.id}, "deleted")
+            return before, b"".join(push._opening())
+
+    with closing(ControlFile(tmp_path / "orders")) as file:
+        before, after = asyncio.run(openings(OrderBook(file)))
+    assert (b"private" in before, b"private" in after, b"deleted" in after) == (True, False, True)
+
+
 def test_an_order_reaches_more_agents_than_the_usual_limit_on_open_files_allows(own_server):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, hard))
