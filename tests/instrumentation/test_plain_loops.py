@@ -1,5 +1,7 @@
 """Loops with no decorator and no block, in which only the stack or the words show what belongs together."""
 
+import contextvars
+
 import pytest
 
 import loopstop
@@ -83,3 +85,18 @@ def test_one_message_that_grows_is_one_conversation(scripted, agent, recorded, l
     except loopstop.AgentKilled:
         pass
     assert [(one.verdict, one.llm_calls) for one in recorded()] == [("ok", 12) if finds else ("kill", 6)]
+
+
+def test_a_loop_is_caught_however_many_sessions_begin_between_its_steps(agent, scripted):
+    greeter, model = scripted([say("Hello.")]), scripted([call("search")])
+    others = agent(greeter)
+
+    def search():
+        for _ in range(40):
+            others.messages = []
+            contextvars.Context().run(others.ask)
+        return "No results."
+
+    with pytest.raises(loopstop.AgentKilled):
+        agent(model, tool=search).ask()
+    assert (len(model.requests), len(greeter.requests)) == (5, 200)

@@ -363,3 +363,20 @@ def test_a_key_in_a_part_of_its_own_is_masked(wire):
     request = wire.read_request({"messages": messages, "input": messages})
     sent = Masker().text(model_attributes(request, Answer())["gen_ai.input.messages"])
     assert (KEY in sent, len(MASKS.findall(sent))) == (False, 1)
+
+
+@given(st.data())
+def test_a_history_is_masked_message_by_message_as_it_would_be_whole(data):
+    texts = st.sampled_from(
+        ["sk-" + "A1" * 12, "password=hunter2!", "ticket_7", '},{"role":', "API_KEY", "hi"]
+    )
+    parts = st.lists(
+        st.dictionaries(st.sampled_from(["name", "value", "token", "content"]), texts), max_size=2
+    )
+    history = data.draw(
+        st.lists(st.builds(lambda parts: {"role": "user", "parts": parts}, parts), min_size=1)
+    )
+    masker = Masker([re.compile(r"ticket_\d")])
+    for spared in ((), ("ticket_7",), ()):
+        in_pieces = masker.text(json.dumps(history, separators=(",", ":")), spared)
+        assert json.loads(in_pieces) == json.loads(masker.text(json.dumps(history, indent=1), spared))

@@ -3,7 +3,6 @@
 A framework may run the tool in another context than the request, or in a later call, after an approval.
 """
 
-from collections import deque
 from typing import TYPE_CHECKING
 
 from loopstop._internal.belonging import current_scope
@@ -20,14 +19,13 @@ class Askers:
     """The caller holds the runtime's lock."""
 
     def __init__(self, limit: int) -> None:
-        self._by_call: Recent[tuple[str, ...], deque[Conversation]] = Recent(limit)
+        self._by_call: Recent[tuple[str, ...], tuple[Conversation, ...]] = Recent(limit)
 
     def note(self, conversation: "Conversation") -> None:
         for call in conversation.asked:
             if call.id:
                 key = _key(conversation.scope, call.name, call.id)
-                askers = self._by_call[key] = self._by_call.get(key) or deque(maxlen=_NAMESAKES)
-                askers.append(conversation)
+                self._by_call[key] = (*self._by_call.get(key, ()), conversation)[-_NAMESAKES:]
 
     def of(self, tool: str, call_id: str) -> "Conversation | None":
         """The one conversation that waits for this call. If its own scope has ended, it joins this one."""

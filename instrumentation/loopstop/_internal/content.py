@@ -7,6 +7,7 @@ import orjson
 from loopstop._internal.signing import sign
 
 MAX_CHARACTERS = 256 << 10
+CUT_MARK = " characters in all, signed "
 
 
 def tool_attributes(name: str, call_id: str, arguments: object, result: object) -> dict[str, str]:
@@ -32,7 +33,7 @@ def as_text(value: object) -> str | None:
         return None
     if len(text) <= MAX_CHARACTERS:
         return text
-    return f"{text[:MAX_CHARACTERS]}… [{len(text)} characters in all, signed {sign(text)}]"
+    return f"{text[:MAX_CHARACTERS]}… [{len(text)}{CUT_MARK}{sign(text)}]"
 
 
 def _plain(value: Any) -> object:

@@ -17,6 +17,8 @@ from loopstop_detection.recent import Recent
 from loopstop_detection.text import digest
 
 MAX_IDLE = 1024
+# A session that makes no request while so many others begin is packed until its next step.
+_BEGUN_MEANWHILE = 32
 
 
 class Conversations:
@@ -30,6 +32,9 @@ class Conversations:
         self._open_ends: Continuations[Conversation] = Continuations(MAX_IDLE)
         self._kept_replies: Recent[str, Message] = Recent(MAX_IDLE)
         self.askers = Askers(MAX_IDLE)
+        self._begun = 0
+        # By session: how many had begun at its last request.
+        self._unpacked: Recent[str, int] = Recent(MAX_IDLE)
 
     def follow(self, policy: Policy) -> None:
         self._policy = policy
@@ -41,13 +46,21 @@ class Conversations:
 
     def begin(self, scope: Scope | None) -> Conversation:
         session_id = scope.session_id if scope else secrets.token_hex(16)
-        session = self._sessions.get(session_id) or LocalSession(session_id, self._policy)
-        self._sessions[session_id] = session
+        if (session := self._sessions.get(session_id)) is None:
+            session = self._sessions[session_id] = LocalSession(session_id, self._policy)
+            self._pack_the_idle()
+        self._unpacked[session_id] = self._begun
         if scope:
             self._named[session_id] = session
         conversation = Conversation(session, scope, scope.agent_path if scope else (self._service,))
         conversation.run = (scope.run if scope else "") or new_id()
         return conversation
+
+    def _pack_the_idle(self) -> None:
+        self._begun += 1
+        while self._unpacked and next(iter(self._unpacked.values())) < self._begun - _BEGUN_MEANWHILE:
+            if idle := self._sessions.get(self._unpacked.popitem(last=False)[0]):
+                idle.engine.pack()
 
     def asker(self) -> Conversation | None:
         return self._own(asker_here())
@@ -116,6 +129,7 @@ class Conversations:
                 visit.begin(conversation, request.messages)
             elif visit:
                 visit.go_on(conversation, with_results=bool(turn.answers))
+        self._unpacked[conversation.session.id] = self._begun
         conversation.scope, conversation.newest = scope, request.newest
         conversation.agent_path = scope.agent_path if scope else conversation.agent_path
         if scope and conversation not in scope.conversations:

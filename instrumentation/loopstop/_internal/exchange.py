@@ -7,9 +7,10 @@ from typing import Any
 
 import orjson
 
-from loopstop._internal.content import as_text
+from loopstop._internal.content import CUT_MARK, MAX_CHARACTERS, as_text
 from loopstop_detection.messages import Message
 
+HISTORY = "gen_ai.input.messages"
 MAX_HISTORY_CHARACTERS = 2 << 20
 
 
@@ -48,7 +49,7 @@ def model_attributes(request: Request, answer: Answer) -> dict[str, Any]:
         "gen_ai.provider.name": request.provider,
         "gen_ai.request.model": request.model,
         "server.address": request.host,
-        "gen_ai.input.messages": _history(request.messages),
+        HISTORY: _history(request.messages),
         "gen_ai.output.messages": output and f"[{_json(output)}]",
         "gen_ai.response.model": answer.model,
         "gen_ai.response.id": answer.id,
@@ -59,6 +60,13 @@ def model_attributes(request: Request, answer: Answer) -> dict[str, Any]:
         "gen_ai.usage.cache_write.input_tokens": answer.cache_write_tokens or None,
     }
     return {key: value for key, value in attributes.items() if value not in (None, "")}
+
+
+def is_whole(history: str) -> bool:
+    """Whether the attribute holds all of every message."""
+    return len(history) < MAX_CHARACTERS or (
+        len(history) < MAX_HISTORY_CHARACTERS and CUT_MARK not in history
+    )
 
 
 def _history(messages: Sequence[Message]) -> str:

@@ -12,10 +12,12 @@ from opentelemetry.trace import SpanContext, Status, StatusCode
 
 from loopstop._internal import tracing
 from loopstop._internal.errors import logger
+from loopstop._internal.exchange import HISTORY
 from loopstop._internal.work import Conversation
 from loopstop_detection import stamps
 from loopstop_detection.dialects import read_step
 from loopstop_detection.findings import Action, Finding
+from loopstop_detection.messages import Turn
 from loopstop_detection.span import Span
 from loopstop_detection.step import Step, handoff_target
 from loopstop_detection.text import encodable
@@ -32,17 +34,18 @@ class Journal:
         self._resource = resource
         self._sink = sink
         self._enforce = enforce
-        self._waiting: deque[tuple[Conversation, str, ReadableSpan]] = deque()
+        self._waiting: deque[tuple[Conversation, str, ReadableSpan, Turn | None]] = deque()
         self._writing = False
         self.on_kill: Callable[[], None] = lambda: None
         self.pause: Callable[[Conversation, Finding], bool] = lambda *_: False
         self.spares: Callable[[Conversation], bool] = lambda _: False
 
-    def add(self, conversation: Conversation, run: str, span: ReadableSpan) -> None:
+    def add(self, conversation: Conversation, run: str, span: ReadableSpan, turn: Turn | None = None) -> None:
+        """`turn` is what the span's history comes to, if that is known. It saves reading it all again."""
         with self._lock:
             # A finding adds a span of its own, and the garbage collector can end a stream's span at any
             # point. Either waits its turn rather than enter the engine halfway through a step.
-            self._waiting.append((conversation, run, span))
+            self._waiting.append((conversation, run, span, turn))
             if self._writing:
                 return
             self._writing = True
@@ -66,12 +69,16 @@ class Journal:
         routed = tracing.span_context(parent, lambda span: self.add(conversation, run, span))
         tracing.tracer().start_span(name, routed, attributes=attributes, start_time=start_ns).end(end_ns)
 
-    def _write(self, conversation: Conversation, run: str, span: ReadableSpan) -> None:
+    def _write(self, conversation: Conversation, run: str, span: ReadableSpan, turn: Turn | None) -> None:
         session = conversation.session
         session.sequence += 1
         session.active_ns = time.time_ns()
         stamped = self._stamped(conversation, run, span)
-        step = read_step(_engine_span(stamped))
+        read = _engine_span(stamped)
+        if turn:
+            read.attributes = {key: value for key, value in read.attributes.items() if key != HISTORY}
+        step = read_step(read)
+        step.turn = turn or step.turn
         news = session.engine.judge.news
         try:
             findings = session.engine.observe(step)

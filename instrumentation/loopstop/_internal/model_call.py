@@ -12,7 +12,7 @@ from loopstop._internal.carriers import lenders
 from loopstop._internal.content import tool_attributes
 from loopstop._internal.cut_off import cancelled_by_a_kill
 from loopstop._internal.errors import kill_within, shielded
-from loopstop._internal.exchange import Answer, Request, model_attributes
+from loopstop._internal.exchange import HISTORY, Answer, Request, is_whole, model_attributes
 from loopstop._internal.gate import OnLoop
 from loopstop._internal.holds import Held
 from loopstop._internal.laps import visit_in
@@ -43,7 +43,7 @@ class ModelCall:
             runtime.catch_up()
             request.messages = conversations.with_kept_reply(request.follows, request.messages)
             pad, grown = self._unroll()
-            self._turn = Turn.of(request.messages)
+            self._turn, self._is_as_sent = Turn.of(request.messages), bool(request.messages)
             self.conversation = conversation = conversations.for_request(self._turn, request, grown)
             conversation.scratchpad, conversation.functions = pad, functions_at_work()
             idle_ns = self._start_ns - conversation.session.active_ns
@@ -140,6 +140,7 @@ class ModelCall:
         in_prose = self._turn.prompt and not self._turn.answers and messages[-1].role == "user"
         if in_prose and scope and scope.one_conversation and self.conversation.ran:
             self.request.messages = [*messages[:-1], replace(messages[-1], role="tool")]
+            self._is_as_sent = False
 
     def _note_tool_calls(self, answers: list[tuple[ToolCall, ToolResult]]) -> None:
         """Give a span to each call that had none."""
@@ -194,14 +195,18 @@ class ModelCall:
         is_latest = conversation.requests == self._number
         # A stream that was left unread ends when it is collected. That delay is not model time.
         end_ns = (not is_latest and self._returned_ns) or time.time_ns()
+        attributes = model_attributes(request, answer)
+        # Hashes are made of the messages as the span has them.
+        is_read = self._is_as_sent and self.runtime.settings.privacy.mode != "hash"
+        turn = self._turn if is_read and is_whole(attributes[HISTORY]) else None
         routed = tracing.span_context(
-            self._parent, lambda span: self.runtime.journal.add(conversation, self._run, span)
+            self._parent, lambda span: self.runtime.journal.add(conversation, self._run, span, turn)
         )
         span = tracing.tracer().start_span(
             f"chat {request.model}".strip(),
             routed,
             trace.SpanKind.CLIENT,
-            model_attributes(request, answer) | self.notes,
+            attributes | self.notes,
             start_time=self._start_ns,
         )
         if error:

@@ -157,7 +157,7 @@ class Scope:
         return same
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Conversation:
     """One agent's exchange with a model. The engine judges it as a branch."""
 

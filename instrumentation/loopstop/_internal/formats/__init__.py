@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from loopstop._internal.exchange import Answer, Request
+from loopstop_detection.dialects.attributes import MAPPINGS
 from loopstop_detection.text import parse_json
 
 Body = dict[str, Any]
@@ -31,7 +32,7 @@ def parsed(data: bytes | bytearray) -> Body:
 
 
 def record(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else {}
+    return value if isinstance(value, MAPPINGS) else {}
 
 
 def joined(parts: Iterable[str], role: str = "") -> str:

@@ -75,7 +75,7 @@ def read_message(message: Mapping[str, Any]) -> Message:
         _call(name(call, "id"), record(call.get("function") or call.get("custom")))
         for call in records(message.get("tool_calls"))
     ]
-    if legacy := record(message.get("function_call")):
+    if "function_call" in message and (legacy := record(message["function_call"])):
         calls.append(_call("", legacy))
     return Message(role, text or (media(message["audio"]) if message.get("audio") else ""), calls)
 

@@ -39,11 +39,11 @@ def read_answer(body: Body) -> Answer:
 
 
 def add_event(body: Body, event: Body) -> bool:
-    items = body["output"] if isinstance(body.get("output"), list) else []
+    items = objects(body.get("output"))
     if event.get("type") == "response.output_item.done":
-        items.append(event.get("item"))
+        items += objects([event.get("item")])
     body.update(record(event.get("response")))
-    body["output"] = body.get("output") or items
+    body["output"] = objects(body.get("output")) or items
     body.setdefault("status", "in_progress")
     return event.get("type") in _LAST_EVENTS
 

@@ -10,8 +10,10 @@ from loopstop_detection.seals import MASK
 from loopstop_detection.text import encodable, parse_json
 
 _MAX_NESTING = 8
-_CACHE_BYTES = 4 << 20
+_CACHE_BYTES = 1 << 20
 _ENTRY_BYTES = 100
+# Within a string its quotes would be escaped, and no name carries over from one object to the next.
+_NEXT_MESSAGE = '},{"role":'
 
 # A string need not close, so that no search fails after a long scan.
 _SCALAR = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+"?|-?\d[\d.eE+-]*+)')
@@ -21,6 +23,7 @@ _GRAMMAR = frozenset(
     {"role", "parts", "type", "content", "text", "id", "name", "arguments", "response", "result", "reasoning"}
     | {"tool_call", "tool_call_response", "system", "developer", "user", "assistant", "tool"}
 )
+_QUOTED_GRAMMAR = {f'"{word}"': f'"{word}"' for word in _GRAMMAR}
 
 
 class Masker:
@@ -29,7 +32,7 @@ class Masker:
     def __init__(self, patterns: Sequence[re.Pattern[str]] = ()) -> None:
         self._patterns = patterns
         # Each model span resends the history. By hash, so that no secret is kept. None is "unchanged".
-        self._scalars: dict[int, str | None] = {}
+        self._messages: dict[int, str | None] = {}
         self._cached_bytes = 0
 
     def value(self, name: str, value: object, spared: Collection[str] = ()) -> object:
@@ -49,12 +52,31 @@ class Masker:
 
     def text(self, text: str, spared: Collection[str] = (), nesting: int = 0) -> str:
         if nesting < _MAX_NESTING and _JSON_OPENING.match(text) and parse_json(text) is not None:
-            return self._json(text, {f'"{name}"' for name in spared}, nesting)
+            quoted = frozenset(f'"{name}"' for name in spared)
+            if nesting or not text.startswith('[{"role":'):
+                return self._json(text, quoted, nesting)
+            messages = text[len('[{"role":') :].split(_NEXT_MESSAGE)
+            masked = [self._message(message, quoted) for message in messages]
+            return text if masked == messages else '[{"role":' + _NEXT_MESSAGE.join(masked)
         return self._plain(text)
 
-    def _json(self, document: str, spared: set[str], nesting: int) -> str:
+    def _message(self, rest: str, spared: frozenset[str]) -> str:
+        """`rest` is what follows its first key."""
+        if (key := hash(rest)) not in self._messages:
+            masked = self._json(rest, frozenset(), 0)
+            self._cached_bytes += _ENTRY_BYTES + (len(masked) if masked != rest else 0)
+            if self._cached_bytes > _CACHE_BYTES:
+                self._messages, self._cached_bytes = {}, 0
+            self._messages[key] = None if masked == rest else masked
+        if (known := self._messages[key]) is None:
+            return rest
+        takes_a_spared_name = any(rest.count(name) != known.count(name) for name in spared)
+        return self._json(rest, spared, 0) if takes_a_spared_name else known
+
+    def _json(self, document: str, spared: frozenset[str], nesting: int) -> str:
         """Scalar by scalar. Parsing and writing it again would round numbers and miss a repeated key."""
         pieces = _SCALAR.split(document)
+        done = _QUOTED_GRAMMAR | {name: name for name in spared}
         name, in_list, key, named = "", False, "", ""
         for index in range(1, len(pieces), 2):
             before, scalar, after = pieces[index - 1 : index + 2]
@@ -64,8 +86,10 @@ class Masker:
                 name = name if in_list or joint == ":" else ""
             if name and recognition.names_a_secret(name, value := _decoded(scalar)):
                 pieces[index] = f'"{_mask(value)}"'
-            elif scalar not in spared:
-                pieces[index] = self._scalar(scalar, nesting)
+            elif scalar in done:
+                pieces[index] = done[scalar]
+            else:
+                pieces[index] = done[scalar] = self._scalar(scalar, nesting)
             if after.lstrip().startswith(":"):
                 key = scalar[1:-1]
                 # As in {"name": "API_KEY", "value": "..."}.
@@ -79,19 +103,10 @@ class Masker:
         return "".join(pieces)
 
     def _scalar(self, scalar: str, nesting: int) -> str:
-        key = hash(scalar)
-        if key in self._scalars:
-            return self._scalars[key] or scalar
         value = _decoded(scalar)
         harmless = value in _GRAMMAR or not (self._patterns or scalar.startswith('"'))
         masked = value if harmless else self.text(value, nesting=nesting + 1)
-        written = None if masked == value else json.dumps(masked, ensure_ascii=encodable(masked) != masked)
-        self._cached_bytes += _ENTRY_BYTES + len(written or "")
-        if self._cached_bytes > _CACHE_BYTES:
-            self._scalars, self._cached_bytes = {}, 0
-        else:
-            self._scalars[key] = written
-        return written or scalar
+        return scalar if masked == value else json.dumps(masked, ensure_ascii=encodable(masked) != masked)
 
     def _plain(self, text: str) -> str:
         places = list(recognition.places(text))
