@@ -25,6 +25,8 @@ from loopstop_processor.store.writer import Writer
 
 class Readiness(BaseModel):
     store: Literal["ok", "failing"]
+    # In a cluster.
+    queue: Literal["ok", "failing"] | None = None
 
 
 class _Figures(Collector):
@@ -67,6 +69,7 @@ class _Figures(Collector):
                 "1 while the policy's file is refused.",
                 int(bool(self._policies.refused)),
             ),
+            *self._pipeline.gauges(),
         ):
             yield GaugeMetricFamily(f"loopstop_{name}", meaning, value)
 
@@ -83,10 +86,14 @@ def routes(
         """For Prometheus."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    @router.get("/readyz", responses=problems({503: "The orders cannot be read."}))
+    @router.get(
+        "/readyz", responses=problems({503: "The orders cannot be read."}), response_model_exclude_none=True
+    )
     async def ready() -> Readiness:
         """503 if orders cannot be read. Never for the store, without which the kill switch still works."""
         await asyncio.get_running_loop().run_in_executor(threads, audit.read, orders.file, 1)
-        return Readiness(store="failing" if writer.failing else "ok")
+        return Readiness.model_validate(
+            {part: "ok" if works else "failing" for part, works in pipeline.health().items()}
+        )
 
     return router

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -109,12 +110,17 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         clients = stack.enter_context(closing(Clients(database)))
         stack.enter_context(data_folder.scratch(settings.data))
         switchboard: Callable[[ControlFile], Switchboard] = Switchboard
+        new_pipeline: Callable[..., Pipeline] = Pipeline
         if settings.nats:
             from loopstop_processor.cluster.node import Node
+            from loopstop_processor.cluster.partitions import QueueSettings
             from loopstop_processor.cluster.switchboard import SharedSwitchboard
+            from loopstop_processor.cluster.worker import Worker
 
+            queue = QueueSettings.from_environment(os.environ)
             node = stack.enter_context(closing(Node(settings.nats)))
             switchboard = partial(SharedSwitchboard, node)
+            new_pipeline = partial(Worker, node, queue)
 
         address = _bracketed(listener.getsockname()[0])
         url = f"http://{address}:{listener.getsockname()[1]}"
@@ -129,7 +135,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         reader, writer = Reader(clients), stack.enter_context(closing(Writer(clients)))
         recall = stack.enter_context(closing(Recall(Reader(clients, recalling=True))))
         pipeline = stack.enter_context(
-            closing(Pipeline(policy_book.policy, orders, writer, notices.found, recall))
+            closing(new_pipeline(policy_book.policy, orders, writer, notices.found, recall))
         )
         history = stack.enter_context(
             closing(History(reader, writer, lambda: pipeline.policy, pipeline.tension))

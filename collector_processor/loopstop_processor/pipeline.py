@@ -14,27 +14,30 @@ from loopstop_detection.dialects import read_step
 from loopstop_detection.findings import Action
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
-from loopstop_detection.step import CALLS
+from loopstop_detection.step import CALLS, Step
 from loopstop_detection.text import printable
 from loopstop_processor import spend_limits
 from loopstop_processor.breakers import Breakers
 from loopstop_processor.errors import BadTrace, Unavailable
 from loopstop_processor.live import Found, LiveSessions
 from loopstop_processor.order_book import OrderBook
-from loopstop_processor.otlp.batch import Batch
+from loopstop_processor.otlp.batch import Batch, Received
 from loopstop_processor.otlp.compression import inflate
 from loopstop_processor.recall import Recall
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.roster import Roster
 from loopstop_processor.spending import Spending
 from loopstop_processor.store.rows import Rows, now_ms
-from loopstop_processor.store.writer import Writer
+from loopstop_processor.store.writer import Done, Writer
 
 logger = logging.getLogger("loopstop.pipeline")
 
 MAX_BODY_BYTES = 64 << 20
 MAX_UNANSWERED_BYTES = 256 << 20
 _TEND_SECONDS = 0.5
+
+# A name, what it means, and its value.
+Gauge = tuple[str, str, float]
 
 
 @dataclass(slots=True, frozen=True)
@@ -58,6 +61,8 @@ class _Export:
 class Pipeline:
     """Runs on a thread of its own, so that the event loop stays free for orders."""
 
+    _sessions_class = LiveSessions
+
     def __init__(
         self,
         policy: Policy,
@@ -74,7 +79,7 @@ class Pipeline:
         self.roster = Roster()
         self.breakers = Breakers(lambda *whom: self.policy.rules(*whom).breaker, orders, self.roster)
         self._spending = Spending(lambda: self.policy, orders)
-        self._live = LiveSessions(policy, self.roster, self._spending, recall)
+        self._live = self._sessions_class(policy, self.roster, self._spending, recall)
         self._live.on_call = self.breakers.note_call
         self.spend_rate, self.used = self._live.spend_rate, self._live.used
         self._tend_at = 0.0
@@ -141,6 +146,14 @@ class Pipeline:
                 + Counter(live_sessions=len(self._live), unanswered_bytes=self._unanswered_bytes)
             )
 
+    def health(self) -> dict[str, bool]:
+        """Whether each part that spans rely on is working."""
+        return {"store": not self._writer.failing}
+
+    def gauges(self) -> list[Gauge]:
+        """Any that `counts` does not give."""
+        return []
+
     def close(self) -> None:
         """Finish the submitted exports. Steps that still wait are judged if their session comes back."""
         self._exports.put(None)
@@ -176,30 +189,33 @@ class Pipeline:
     def _take_in(self, export: _Export) -> None:
         body = inflate(export.body, MAX_BODY_BYTES) if export.compressed else export.body
         self._weigh(export, len(body))
-        batch = export.decode(body)
-        self._count("spans", len(batch.spans))
-        rows, now = Rows(), time.monotonic()
+        self._accept(export, export.decode(body))
+
+    def _accept(self, export: _Export, batch: Batch) -> None:
+        rows, stored = Rows(), Stored(batch.rejected, batch.first_fault)
         # Stage by stage, which keeps each one's code in the processor's caches and saves a fifth.
         steps = [read_step(received.span) for received in right_of_way.giving_way(batch.spans)]
-        sessions = []
+        self._observe(batch.spans, steps, export.token, rows)
+        self._judge_and_store(rows, lambda failure: self._answer(export, failure or stored))
+
+    def _observe(self, spans: list[Received], steps: list[Step], token: str, rows: Rows) -> list[str]:
+        """Returns each step's session."""
+        self._count("spans", len(spans))
+        sessions, now = [], time.monotonic()
         for step in right_of_way.giving_way(steps):
-            step.token = export.token
+            step.token = token
             sessions.append(self._live.add(step, now, rows.received_ms))
-        for session_id, received, step in right_of_way.giving_way(
-            zip(sessions, batch.spans, steps, strict=True)
-        ):
+        for session_id, received, step in right_of_way.giving_way(zip(sessions, spans, steps, strict=True)):
             if step.kind in CALLS:
                 self.roster.note_call(session_id, step, received.span.resource)
             rows.add_span(session_id, received, step)
         for alias, session_id in self._live.take_aliases():
             rows.add_alias(alias, session_id)
+        return sessions
+
+    def _judge_and_store(self, rows: Rows, done: Done) -> None:
         self._judge()
-        stored = Stored(batch.rejected, batch.first_fault)
-        self._live.then_store(
-            lambda: self._writer.write(
-                rows, lambda failure: self._answer(export, failure or stored), not self._exports.empty()
-            )
-        )
+        self._live.then_store(lambda: self._writer.write(rows, done, not self._exports.empty()))
 
     def _tend(self) -> None:
         if time.monotonic() >= self._tend_at:

@@ -110,7 +110,9 @@ class Feed:
         jetstream = self._connection.jetstream
         with suppress(NotFoundError):
             state = await jetstream.consumer_info(STREAM, self._name)
-            if state.delivered and (not state.num_ack_pending or state.delivered.consumer_seq <= self._arrived):
+            if state.delivered and (
+                not state.num_ack_pending or state.delivered.consumer_seq <= self._arrived
+            ):
                 self._arrived = state.delivered.consumer_seq
                 return
             self._arrived = -1

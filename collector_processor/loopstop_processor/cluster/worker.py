@@ -84,7 +84,8 @@ class Worker(Pipeline):
         return self._node.leases.holder(lease_of(self.partitions.of(session)))
 
     def health(self) -> dict[str, bool]:
-        return {"queue": self._node.spans.is_connected and self._node.leases.is_current and not self._outbox.failing}
+        is_in_touch = self._node.spans.is_connected and self._node.leases.is_current
+        return super().health() | {"queue": is_in_touch and not self._outbox.failing}
 
     def gauges(self) -> list[Gauge]:
         feeds = self._shares.feeds.values()
@@ -133,7 +134,10 @@ class Worker(Pipeline):
         super()._run()
 
     def _accept(self, export: _Export, batch: Batch) -> None:
-        sorted_out, stored = self._sorter.sort(batch.spans, export.token), Stored(batch.rejected, batch.first_fault)
+        sorted_out, stored = (
+            self._sorter.sort(batch.spans, export.token),
+            Stored(batch.rejected, batch.first_fault),
+        )
 
         def answer(outcome: Outcome) -> None:
             if refusal := outcome.result():
@@ -159,7 +163,9 @@ class Worker(Pipeline):
             except Exception as error:
                 # Tried again, it would fail again, and keep its place in the queue for ever.
                 self._count("unreadable")
-                logger.error("A parcel of spans cannot be read, and is dropped: %s", printable(repr(error), 200))
+                logger.error(
+                    "A parcel of spans cannot be read, and is dropped: %s", printable(repr(error), 200)
+                )
         delivery.body = b""
         _when_all(outcomes, settle)
 
@@ -174,7 +180,9 @@ class Worker(Pipeline):
             step = read_step(addressed.received.span)
             step.token, step.session = parcel.token, step.session or addressed.session
             session = live.named(step)
-            home = self.partitions.of(session) if session else self._route(step, addressed, delivery.partition)
+            home = (
+                self.partitions.of(session) if session else self._route(step, addressed, delivery.partition)
+            )
             if home in live.held:
                 own.append(addressed.received)
                 steps.append(step)
@@ -187,8 +195,7 @@ class Worker(Pipeline):
             elif session and not step.session:
                 live.note_passing(step)
         delivery.keys += map(key_of, steps)
-        self._count("spans", len(steps))
-        for session, judged_in in zip(self._observe(own, steps, rows), homes, strict=True):
+        for session, judged_in in zip(self._observe(own, steps, parcel.token, rows), homes, strict=True):
             if judged_in is not None:
                 live.note_home(session, judged_in)
         for move in parcel.moves:

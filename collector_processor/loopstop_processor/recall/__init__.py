@@ -63,7 +63,11 @@ class Recall:
         """Learn anew what the store holds, as one must before taking over another process's sessions."""
         with self._changed:
             self._is_stale = True
+            self.sessions.doubt()
+            self.aliases.doubt()
+            self._surveyed.clear()
             self._changed.notify()
+        self._surveyed.wait(_START_SECONDS)
 
     def answers_within(self, seconds: float) -> bool:
         """Whether it is worth waiting so long: the store is there, and has not kept us waiting already."""
@@ -91,7 +95,8 @@ class Recall:
                 logger.debug("Sessions cannot be brought back just now: %s", error)
                 self._is_failing = True
             self._working_since = None
-            self._surveyed.set()
+            if self._is_failing or not self._is_stale:
+                self._surveyed.set()
             rest = min(_REST_PER_WORK * (time.monotonic() - began), _LONGEST_REST_SECONDS)
             if self._is_failing or len(self._asks) < _ASKS_AT_ONCE:
                 self._closed.wait(_RETRY_SECONDS if self._is_failing else rest)

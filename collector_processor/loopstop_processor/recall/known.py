@@ -29,14 +29,18 @@ class KnownNames:
         self._added = array("Q", [0]) * _WORDS
 
     def __contains__(self, name: str) -> bool:
-        if self._loaded is None:
+        if (loaded := self._loaded) is None:
             return True
         word, bits = _place(name)
-        return (self._loaded[word] | self._added[word]) & bits == bits
+        return (loaded[word] | self._added[word]) & bits == bits
 
     def add(self, name: str) -> None:
         word, bits = _place(name)
         self._added[word] |= bits
+
+    def doubt(self) -> None:
+        """Until it is next loaded, any name may be known."""
+        self._loaded = None
 
     def load(self, reader: Reader) -> None:
         """Until this has succeeded, any name may be known. Raises Unavailable."""

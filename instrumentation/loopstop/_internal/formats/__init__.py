@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from loopstop._internal.exchange import Answer, Request
+from loopstop_detection.dialects.attributes import MAPPINGS
 from loopstop_detection.text import parse_json
 
 Body = dict[str, Any]
@@ -31,7 +32,7 @@ def parsed(data: bytes | bytearray) -> Body:
 
 
 def record(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else {}
+    return value if isinstance(value, MAPPINGS) else {}
 
 
 def joined(parts: Iterable[str], role: str = "") -> str:
@@ -41,7 +42,8 @@ def joined(parts: Iterable[str], role: str = "") -> str:
 
 def append(holder: Body, key: str, piece: object) -> None:
     if isinstance(piece, str):
-        holder[key] = (holder.get(key) or "") + piece
+        so_far = holder.get(key)
+        holder[key] = so_far + piece if isinstance(so_far, str) else piece
 
 
 def objects(value: object) -> list[Body]:
