@@ -9,10 +9,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 
 from loopstop_processor.cluster.connection import Connection
+from loopstop_processor.cluster.partitions import STREAM
 from tests.clickhouse_front import CREDENTIALS
-from tests.processes import ROOT, Server
+from tests.processes import ROOT, Server, eventually
 
 
 def free_ports(count):
@@ -89,13 +91,30 @@ class Cluster:
         with ExitStack() as stack:
             self.nats = stack.enter_context(closing(Nats(folder)))
             self.clickhouse = stack.enter_context(closing(ClickHouse(folder)))
+            self.connection = stack.enter_context(self.nats.connect())
             stack.callback(self._stop_nodes)
             with ThreadPoolExecutor() as threads:
                 list(threads.map(Server.start, [self._new_node() for _ in range(nodes)]))
+            self.await_shares()
             self._stack = stack.pop_all()
 
     def add_node(self, *options):
         return self._new_node(*options).start()
+
+    def await_shares(self, *nodes):
+        """Until these, or all that run, share the partitions evenly."""
+
+        def are_even():
+            sharing = nodes or self.running()
+            held = [figure(node, "partitions_held") for node in sharing]
+            return not held or (sum(held) == figure(sharing[0], "partitions") and max(held) - min(held) <= 1)
+
+        eventually(are_even)
+
+    def await_stored(self):
+        """Until every span that was accepted has been stored."""
+        stream = partial(self.connection.set_up, lambda: self.connection.jetstream.stream_info(STREAM))
+        eventually(lambda: not stream().state.messages)
 
     def running(self):
         return [node for node in self.nodes if hasattr(node, "process") and node.process.poll() is None]
@@ -120,3 +139,9 @@ class Cluster:
         finally:
             for node in running:
                 node.process.kill()
+
+
+def figure(node, name):
+    """One of its metrics."""
+    lines = node.call("GET", "/metrics").text.splitlines()
+    return next(float(line.split()[-1]) for line in lines if line.startswith(f"loopstop_{name} "))

@@ -60,7 +60,7 @@ class Feed:
         self._name = f"partition_{partition}"
         # The consumer's number for the last delivery that arrived.
         self._arrived = -1
-        # By their places in the stream: where to acknowledge those in hand, and those that wait for the store.
+        # By place in the stream: where to acknowledge those in hand, and those that wait for the store.
         self._in_hand: dict[int, str] = {}
         self._parked: dict[int, str] = {}
         self._unstored: dict[int, list[int]] = {}
@@ -87,7 +87,7 @@ class Feed:
         # The client swallows a cancellation that finds it writing.
         while self._task.cancel():
             await asyncio.wait([self._task], timeout=RETRY_SECONDS)
-        while self._in_hand and time.monotonic() < give_up_at:
+        while self._in_hand and time.monotonic() < give_up_at:  # noqa: ASYNC110
             await asyncio.sleep(_NO_ROOM_SECONDS)
         return [key for keys in self._unstored.values() for key in keys]
 

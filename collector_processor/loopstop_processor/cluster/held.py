@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from loopstop_detection.findings import Finding
 from loopstop_detection.recent import Recent
 from loopstop_detection.session import Session
 from loopstop_detection.step import CALLS, Step
@@ -10,6 +11,7 @@ from loopstop_processor.cluster.parcels import Move
 from loopstop_processor.cluster.partitions import Partitions
 from loopstop_processor.live import MAX_SESSIONS, Found, LiveSessions, _Live
 from loopstop_processor.recall import Past
+from loopstop_processor.recall.homecoming import Resumed
 from loopstop_processor.recall.past import key_of
 from loopstop_processor.store.rows import now_ms
 
@@ -25,7 +27,7 @@ class Departure(NamedTuple):
 
 
 class HeldSessions(LiveSessions):
-    """A session moves by way of the store: it is dropped here, and its holder is told to read it from there."""
+    """A session moves by way of the store: it is dropped here, and its holder is told to read it."""
 
     def divide(self, partitions: Partitions) -> None:
         """To be called first."""
@@ -36,6 +38,8 @@ class HeldSessions(LiveSessions):
         self._strangers: set[str] = set()
         self._departures: list[Departure] = []
         self._unjudged: Recent[str, set[int]] = Recent(MAX_SESSIONS)
+        # By session and detector: when the step of its latest finding ended.
+        self._found_until: Recent[tuple[str, str], int] = Recent(MAX_SESSIONS)
 
     def named(self, step: Step) -> str:
         """The id of its session, if one is known."""
@@ -52,7 +56,8 @@ class HeldSessions(LiveSessions):
         """It is judged elsewhere, but the request that continues it may come here."""
         self._index.leave_open(step)
 
-    def receive(self, move: Move, token: str, partition: int, now: float) -> None:
+    def receive(self, move: Move, token: str, partition: int, now: float, is_all_stored: bool) -> None:
+        """`is_all_stored` says that the store has every step which has been judged here."""
         self._now = now
         self._index.restore(move.session, move.session, move.is_named)
         session = self._index.resolve(move.session)
@@ -68,6 +73,8 @@ class HeldSessions(LiveSessions):
         live.born_ms = now_ms() + _SKEW_MS
         self._homecomings.note_absent(session)
         self._seek_past(live)
+        if live.awaited and is_all_stored:
+            live.awaited.is_broken = False
         live.scheduled_for = None
         self._reschedule(key, live)
 
@@ -82,7 +89,9 @@ class HeldSessions(LiveSessions):
                     self._departures.append(Departure(home, live.token, move))
 
     def judge(self, now: float) -> Iterator[Found]:
-        yield from super().judge(now)
+        for found in super().judge(now):
+            self._found_until[found.session, found.finding.detector] = found.step.end_ns
+            yield found
         while self._strangers:
             key = self._strangers.pop()
             if (live := self._sessions.get(key)) and self._is_foreign(live.session):
@@ -108,6 +117,15 @@ class HeldSessions(LiveSessions):
         if unjudged is not None and awaited and live.resumed:
             # They were in the store, but have yet to be counted against budgets per hour and day.
             live.resumed.counted -= (unjudged | set(map(key_of, awaited.steps))) - awaited.counted
+
+    def _resume(self, live: _Live, resumed: Resumed, step: Step) -> list[Finding]:
+        """With the steps that have moved here, a loop that is known already would be found again, sooner."""
+        was_judged = key_of(step) in resumed.counted
+        return [
+            finding
+            for finding in super()._resume(live, resumed, step)
+            if not was_judged or self._found_until.get((live.session, finding.detector), 0) < step.end_ns
+        ]
 
     def _home(self, session: str) -> int:
         own = self._partitions.of(session)

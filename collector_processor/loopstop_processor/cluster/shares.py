@@ -37,6 +37,11 @@ class Shares:
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="loopstop-shares", daemon=True)
 
+    @property
+    def parked(self) -> int:
+        """Messages that could not be stored, and are to come again."""
+        return sum(feed.parked for feed in self.feeds.values())
+
     def start(self) -> None:
         self._thread.start()
 

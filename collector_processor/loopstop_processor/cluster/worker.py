@@ -1,6 +1,7 @@
 """The way of a span through a cluster: any node sorts it into a partition, whose holder does the rest."""
 
 import logging
+import math
 import threading
 import time
 from collections import Counter
@@ -10,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from loopstop_detection.dialects import read_step
+from loopstop_detection.ordering import UNSTAMPED_WAIT
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
 from loopstop_detection.step import CALLS, Step
@@ -70,7 +72,8 @@ class Worker(Pipeline):
         self._teller = Teller(node, on_finding)
         # Where the spans of each trace with no session are sent on to.
         self._routes: Recent[str, int] = Recent(TRACES)
-        self._storing: set[Outcome] = set()
+        # Rows on their way to the store, and since when.
+        self._storing: dict[Outcome, float] = {}
         self._in_hand: Counter[str] = Counter()
         self._shares = Shares(node, self.partitions, self, lambda: not writer.failing)
         self._divided = threading.Event()
@@ -95,7 +98,7 @@ class Worker(Pipeline):
             ("partitions", "Partitions in the cluster.", self.partitions.count),
             ("partitions_held", "Those that this node judges.", len(feeds)),
             ("queue_lag_seconds", "How long their latest messages had waited, at most.", lag),
-            ("queue_parked", "Messages that are judged and await the store.", sum(f.parked for f in feeds)),
+            ("queue_parked", "Messages that are judged and await the store.", self._shares.parked),
             ("queue_unreadable", "Parcels of spans that were given up on.", self.counts()["unreadable"]),
             ("queue_failing", "1 if spans cannot be queued.", int(not self.health()["queue"])),
         ]
@@ -199,7 +202,7 @@ class Worker(Pipeline):
             if judged_in is not None:
                 live.note_home(session, judged_in)
         for move in parcel.moves:
-            live.receive(move, parcel.token, delivery.partition, time.monotonic())
+            live.receive(move, parcel.token, delivery.partition, time.monotonic(), self._is_store_abreast())
         forwarded = [self._outbox.send(onward)] if onward else []
         stored = self._store_later()
         self._judge_and_store(rows, stored.set_result)
@@ -235,10 +238,14 @@ class Worker(Pipeline):
         _when_all(self._storing.copy(), tell)
         return [told]
 
+    def _is_store_abreast(self) -> bool:
+        oldest = min(self._storing.copy().values(), default=math.inf)
+        return time.monotonic() - oldest < UNSTAMPED_WAIT and not self._shares.parked
+
     def _store_later(self) -> Outcome:
         stored: Outcome = Future()
-        self._storing.add(stored)
-        stored.add_done_callback(self._storing.discard)
+        self._storing[stored] = time.monotonic()
+        stored.add_done_callback(self._storing.pop)
         return stored
 
     def _hold(self, **sizes: int) -> None:
