@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from loopstop_detection.text import canonical, digest, digest_after
 
 Links = tuple[int, ...]
-# What is kept of a list of messages to go on from: a `History`, and a `Turn`'s system, characters and opening.
+# What is kept of a list of messages to go on from: a `History`, and three more fields of a `Turn`.
 Digested = tuple[int, int, int, int, int]
 NO_MESSAGES: Digested = (0, 0, 0, 0, 0)
 

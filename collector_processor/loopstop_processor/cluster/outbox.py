@@ -70,7 +70,8 @@ class Outbox:
     async def _work_off(self, partition: int) -> None:
         waiting = self._waiting[partition]
         while waiting:
-            group, size = [], 0
+            group: list[tuple[bytes, _Consignment]] = []
+            size = 0
             while waiting and (not group or size + len(waiting[0][0]) <= self._size):
                 parcel, consignment = waiting.popleft()
                 if not consignment.outcome.done():
