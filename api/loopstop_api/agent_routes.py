@@ -84,17 +84,22 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
     async def push_orders(
         request: Request,
         process: Annotated[str, Query(max_length=500, description="As in its presence.")] = "",
+        pulse: Annotated[
+            bool, Query(description="A comment each second, while orders reach this node.")
+        ] = False,
     ) -> StreamingResponse:
         """Server-sent events: `standing` with every order, then `order` and `release` as they happen."""
 
         async def events() -> AsyncIterator[bytes]:
             with roster.connected(process) if process else nullcontext():
-                async with aclosing(push.events(request.state.connection)) as stream:
+                async with aclosing(push.events(request.state.connection, pulse)) as stream:
                     async for event in stream:
                         yield event
 
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         headers["Loopstop-Token"] = request.state.holder.agent_name
+        if orders.journal.is_cut_off():
+            headers["Loopstop-Cut-Off"] = "true"
         return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
 
     @router.post("/presence", status_code=204)

@@ -14,6 +14,7 @@ from loopstop_detection.orders import Order
 from loopstop_processor.order_book import OrderBook
 
 HEARTBEAT_SECONDS = 10
+_PULSE_SECONDS = 1
 BACKLOG_BYTES = 4 << 20
 _APPROVALS = 256
 # An agent reads so many in a small part of the second that its first gate waits.
@@ -24,6 +25,7 @@ QUICKLY_READ = 500
 class _Subscriber:
     connection: asyncio.WriteTransport
     most_unsent: int
+    wants_pulse: bool
     dismissed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -59,6 +61,7 @@ class Push:
         self._closed = False
         self._heartbeat_seconds = heartbeat_seconds
         self._heartbeat = self._loop.call_later(heartbeat_seconds, self._beat)
+        self._pulse = self._loop.call_later(_PULSE_SECONDS, self._throb)
         orders.listen(self._changed)
 
     @property
@@ -70,7 +73,9 @@ class Push:
         self._published[name] = event = _event(name, data)
         self._send(event)
 
-    async def events(self, connection: asyncio.WriteTransport) -> AsyncGenerator[bytes, None]:
+    async def events(
+        self, connection: asyncio.WriteTransport, pulse: bool = False
+    ) -> AsyncGenerator[bytes, None]:
         """The body of a chunked response, which lasts until the server stops.
 
         The events themselves are written straight to the connection. Waking a task for each subscriber, to
@@ -82,7 +87,7 @@ class Push:
         if self._closed or connection.is_closing():
             return
         connection.write(_chunk(opening))
-        subscriber = _Subscriber(connection, len(opening) + BACKLOG_BYTES)
+        subscriber = _Subscriber(connection, len(opening) + BACKLOG_BYTES, pulse)
         self._subscribers.add(subscriber)
         try:
             await subscriber.dismissed.wait()
@@ -92,6 +97,7 @@ class Push:
     def close(self) -> None:
         self._closed = True
         self._heartbeat.cancel()
+        self._pulse.cancel()
         for subscriber in self._subscribers:
             subscriber.dismissed.set()
             if subscriber.connection.get_write_buffer_size():
@@ -126,9 +132,18 @@ class Push:
         self._broadcast(b": heartbeat %.3f\n\n" % time.time())
         self._heartbeat = self._loop.call_later(self._heartbeat_seconds, self._beat)
 
+    def _throb(self) -> None:
+        """An agent that misses this moves to another node, as it should if this one hears of no orders."""
+        if not self._orders.journal.is_cut_off():
+            self._write(b":\n\n", (one for one in self._subscribers if one.wants_pulse))
+        self._pulse = self._loop.call_later(_PULSE_SECONDS, self._throb)
+
     def _broadcast(self, event: bytes) -> None:
+        self._write(event, self._subscribers)
+
+    def _write(self, event: bytes, subscribers: Iterable[_Subscriber]) -> None:
         chunk = _chunk(event)
-        for subscriber in self._subscribers:
+        for subscriber in subscribers:
             connection = subscriber.connection
             if connection.get_write_buffer_size() > subscriber.most_unsent:
                 # It has stopped reading. When it connects again it gets the whole set.

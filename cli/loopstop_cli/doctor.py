@@ -19,9 +19,16 @@ from loopstop_cli.terminal import plural, show_table
 from loopstop_detection.text import printable
 
 if TYPE_CHECKING:
+    from loopstop._internal.client import Client
     from loopstop._internal.settings import Settings
 
 _Row = tuple[str, str, str, str]
+# By the status of a server's answer.
+_FIXES = {
+    None: "loopstop serve",
+    401: "export LOOPSTOP_TOKEN=<the server's token>",
+    503: "read the server's log",
+}
 
 
 @dataclass(frozen=True)
@@ -131,7 +138,7 @@ def _check_settings(url: str | None) -> Iterator[_Gap]:
     except ValueError as error:
         yield _Gap(f"The settings cannot be used: {error}.", "correct it; `env | grep ^LOOPSTOP_` lists them")
         return
-    not_given = "the server's, or else default" if settings.url else "default"
+    not_given = "the server's, or else default" if settings.urls else "default"
     print(f"Policy: {printable(os.environ.get('LOOPSTOP_POLICY') or not_given)}")
     print(f"Privacy: {settings.privacy.mode}")
     if settings.observes():
@@ -144,29 +151,38 @@ def _check_server(settings: "Settings") -> Iterator[_Gap]:
     from loopstop._internal.client import Client, ServerError
 
     alone = "Loops are still stopped in the agent, but nothing is stored and no order arrives."
-    if settings.url is None:
+    if not settings.urls:
         print("Server: off")
         yield _Gap(f"The server is switched off. {alone}", "unset LOOPSTOP_URL", settings.fail_closed)
         return
-    try:
-        client = Client(settings.url, settings.token)
-        answer = client.request("GET", "/api/v1/check", seconds=5).json()
-        if not isinstance(answer, dict) or "allow" not in answer:
-            raise ValueError
-    except (ServerError, ValueError) as error:
-        status = getattr(error, "status", 200)
-        trouble = (
-            str(error) if status in (None, 401, 403) else f"what answers at {settings.url} is not Loopstop"
-        )
-        print(f"Server: {printable(trouble)}")
-        start = "loopstop serve" if status is None else "export LOOPSTOP_URL=<the address that serve prints>"
-        fix = "export LOOPSTOP_TOKEN=<the server's token>" if status == 401 else start
+    working, fixes = [], {}
+    for url in settings.urls:
+        try:
+            client = Client(url, settings.token)
+            answer = client.request("GET", "/api/v1/check", seconds=5).json()
+            if not isinstance(answer, dict) or "allow" not in answer:
+                raise ValueError
+        except (ServerError, ValueError) as error:
+            status = getattr(error, "status", 200)
+            is_ours = status in (None, 401, 403, 503)
+            print(f"Server: {printable(str(error) if is_ours else f'what answers at {url} is not Loopstop')}")
+            fixes[url] = _FIXES.get(status, "export LOOPSTOP_URL=<the address that serve prints>")
+        else:
+            print(f"Server: answers at {printable(url)}")
+            working.append((client, answer))
+    if not working:
         then = "It is set to fail closed, so agents are refused." if settings.fail_closed else alone
-        yield _Gap(
-            f"The server cannot be used. {then}", fix, settings.fail_closed or not settings.url_is_default
-        )
+        is_fault = settings.fail_closed or not settings.url_is_default
+        yield _Gap(f"The server cannot be used. {then}", fixes[settings.urls[0]], is_fault)
         return
-    print(f"Server: answers at {printable(settings.url)}")
+    for url, fix in fixes.items():
+        yield _Gap(f"The server at {url} cannot be used, so agents turn to the others.", fix)
+    yield from _check_orders(*working[0])
+
+
+def _check_orders(client: "Client", answer: dict[str, object]) -> Iterator[_Gap]:
+    from loopstop._internal.client import ServerError
+
     standing = [] if answer["allow"] else [answer["order"]]
     with suppress(ServerError):  # An agent's token cannot list them.
         orders = client.request("GET", "/api/v1/orders", seconds=5).json()

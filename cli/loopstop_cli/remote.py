@@ -4,6 +4,7 @@ import getpass
 import os
 import re
 from datetime import datetime
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,10 +13,15 @@ from loopstop_cli.terminal import Failure, plural
 from loopstop_detection.text import printable
 
 if TYPE_CHECKING:
-    from loopstop._internal.client import Client, ServerError
+    from loopstop._internal.client import ServerError
+    from loopstop._internal.servers import Errands
 
 Url = Annotated[
-    str | None, typer.Option(envvar="LOOPSTOP_URL", help="The server. [default: http://127.0.0.1:4318]")
+    str | None,
+    typer.Option(
+        envvar="LOOPSTOP_URL",
+        help="The server, or a cluster's nodes with commas between. [default: http://127.0.0.1:4318]",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
@@ -31,12 +37,14 @@ def seconds_in(duration: str | None, option: str = "--for") -> float | None:
     return float(parts[1]) * _SECONDS[parts[2]]
 
 
-def client_for(url: str | None) -> "Client":
-    from loopstop._internal.client import Client
-    from loopstop._internal.settings import DEFAULT_URL, checked_url
+@cache
+def client_for(url: str | None) -> "Errands":
+    """Kept, so that one command stays with one node for as long as that answers."""
+    from loopstop._internal.servers import Errands, Servers
+    from loopstop._internal.settings import DEFAULT_URL, checked_urls
 
     try:
-        return Client(checked_url(url or DEFAULT_URL), os.environ.get("LOOPSTOP_TOKEN"))
+        return Errands(Servers(checked_urls(url or DEFAULT_URL), os.environ.get("LOOPSTOP_TOKEN")))
     except ValueError as error:
         raise Failure(str(error)) from None
 

@@ -38,7 +38,9 @@ def run(
     ] = None,
     url: Annotated[
         str | None,
-        typer.Option(help="The server, or 'off'. [default: LOOPSTOP_URL, or the local one if it runs]"),
+        typer.Option(
+            help="The server, several, or 'off'. [default: LOOPSTOP_URL, or the local one if it runs]"
+        ),
     ] = None,
     privacy: Annotated[
         str | None,

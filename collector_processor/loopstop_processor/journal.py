@@ -41,5 +41,9 @@ class Journal:
         """For a change's handler and listeners: whether it was made here, and not at another node."""
         return True
 
+    def is_cut_off(self) -> bool:
+        """Whether other nodes' changes have failed to reach this one for longer than an election takes."""
+        return False
+
     def catch_up(self) -> None:
         """Apply what other nodes have committed, if they can be reached."""

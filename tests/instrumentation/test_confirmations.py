@@ -11,8 +11,8 @@ from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
 
 import loopstop
-from loopstop._internal.client import Client
 from loopstop._internal.order_feed import OrderFeed
+from loopstop._internal.servers import Servers
 from loopstop.testing import call, say
 from loopstop_detection.findings import Action
 from loopstop_detection.matches import Subject
@@ -94,7 +94,7 @@ def test_a_users_place_is_free_as_soon_as_its_block_closes(own_server, scripted,
 
 @contextmanager
 def feed_from(url, before_start=lambda _: None):
-    with closing(OrderFeed(Client(url, None), "p", lambda _: None, lambda _: None)) as feed:
+    with closing(OrderFeed(Servers([url], None), "p", lambda _: None, lambda _: None)) as feed:
         before_start(feed)
         feed.start(None)
         eventually(lambda: feed.connected)

@@ -98,8 +98,11 @@ class SharedJournal(Journal):
     def is_own(self) -> bool:
         return bool(getattr(self._applying, "node", self._node) == self._node)
 
+    def is_cut_off(self) -> bool:
+        return self.seconds_behind() >= _PATIENCE_SECONDS[False]
+
     def catch_up(self) -> None:
-        if self.seconds_behind() < _PATIENCE_SECONDS[False]:
+        if not self.is_cut_off():
             with suppress(Unavailable):
                 self._look()
 

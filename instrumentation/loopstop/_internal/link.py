@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
-from loopstop._internal.client import Client, ServerError
+from loopstop._internal.client import ServerError
 from loopstop._internal.errors import warn_once
 from loopstop._internal.order_feed import OrderFeed
 from loopstop._internal.outbox import Outbox
 from loopstop._internal.privacy.export import Outgoing
+from loopstop._internal.servers import Line, Servers
 from loopstop._internal.settings import Settings
 from loopstop_detection.matches import Subject, as_word
 from loopstop_detection.orders import Order
@@ -32,19 +33,19 @@ class Link:
         self, settings: Settings, process: str, subject: Subject, holds_session: Callable[[str], bool]
     ) -> None:
         """`subject` is the process as an order sees it. Nothing is heard until `feed` is started."""
-        assert settings.url
+        assert settings.urls
         self._settings = settings
         self._process = process
         self._subject = subject
         self._holds_session = holds_session
         self._wait_until: float | None = None
         self.on_change: Callable[[list[Order]], None] = lambda _: None
+        self.servers = Servers(settings.urls, settings.token)
         # A connection and a thread each, so that no order or acknowledgement queues behind spans.
-        self._span_client = Client(settings.url, settings.token)
-        self._control_client = Client(settings.url, settings.token)
-        self._presence_client = Client(settings.url, settings.token)
+        self._span_line, self._control_line = Line(self.servers), Line(self.servers)
+        self._presence_line = Line(self.servers)
         self.feed: OrderFeed = OrderFeed(
-            Client(settings.url, settings.token), process, lambda orders: self.on_change(orders), self._report
+            self.servers, process, lambda orders: self.on_change(orders), self._report
         )
         self._spans: Outbox[Outgoing] = Outbox("spans for the server", self._send_spans)
         self._acknowledgements: Outbox[Acknowledgement] = Outbox(
@@ -77,17 +78,23 @@ class Link:
             policy_version=self.policy_version(),
             leaving=leaving,
         )
-        return self._post(self._presence_client, "/api/v1/presence", json=presence.model_dump())
+        try:
+            # It belongs with the push stream, whose loss is reported, and is told again when that moves.
+            self._presence_line.request_at_home("POST", "/api/v1/presence", 10, json=presence.model_dump())
+        except ServerError as error:
+            if not (error.may_pass and self.servers.are_several):
+                self._report(str(error))
+            return not error.may_pass
+        return True
 
     def may_start(self, subject: Subject) -> bool:
         """Ask the server, for a second at most. With no answer, the order that made us ask holds."""
         asked = {"session": subject.session, "agent": subject.agent, "service": subject.service}
         try:
             if self.feed.connected:
-                client = Client(self._control_client.url, self._settings.token)
                 params = asked | {"run": subject.run}
-                with closing(client):
-                    answer = client.request("GET", "/api/v1/check", FIRST_WAIT_SECONDS, params=params).json()
+                with closing(Line(self.servers)) as line:
+                    answer = line.request("GET", "/api/v1/check", FIRST_WAIT_SECONDS, params=params).json()
                 return answer["allow"] is True
         except (ServerError, ValueError) as error:
             self._report(str(error))
@@ -126,22 +133,22 @@ class Link:
             self._spans.wait(deadline)
 
     def _send_spans(self, batch: list[Outgoing]) -> bool:
-        if self._settings.url_is_default:
-            # Any OpenTelemetry backend may hold that port. Prompts go there only once it proves to be ours.
+        if self._settings.url_is_default or self.servers.are_several:
             self.feed.tried.wait(FIRST_WAIT_SECONDS)
-            if not self.feed.ever_connected:
-                return True
+        # Any OpenTelemetry backend may hold the default port. It gets prompts only once it proves to be ours.
+        if self._settings.url_is_default and not self.feed.ever_connected:
+            return True
         body = encode_spans([span for outgoing in batch if (span := outgoing.span())]).SerializeToString()
         headers = {"Content-Type": "application/x-protobuf"}
-        return self._post(self._span_client, "/v1/traces", data=body, headers=headers)
+        return self._post(self._span_line, "/v1/traces", data=body, headers=headers)
 
     def _send_acknowledgements(self, batch: list[Acknowledgement]) -> bool:
         body = [acknowledgement.model_dump() for acknowledgement in batch]
-        return self._post(self._control_client, "/api/v1/acknowledgements", json=body)
+        return self._post(self._control_line, "/api/v1/acknowledgements", json=body)
 
-    def _post(self, client: Client, path: str, **options: Any) -> bool:
+    def _post(self, line: Line, path: str, **options: Any) -> bool:
         try:
-            client.request("POST", path, seconds=10, **options)
+            line.request("POST", path, seconds=10, **options)
         except ServerError as error:
             self._report(str(error))
             return not error.may_pass

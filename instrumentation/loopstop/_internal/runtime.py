@@ -67,7 +67,7 @@ class Runtime:
         sinks: list[Callable[[Outgoing], None]] = []
         if settings.record:
             sinks.append(partial(recording.append, settings.record))
-        if settings.url:
+        if settings.urls:
             try:
                 link = Link(settings, process, subject, self.conversations.holds)
                 self._attendance, self.link = Attendance(link, self.lock), link
@@ -75,7 +75,7 @@ class Runtime:
             except RuntimeError as error:
                 # Early Python 3.12 starts no thread once the main one has ended.
                 warn_once("server", f"Loopstop cannot use its server: {error}.")
-        self.shared_windows = SharedWindows(settings, self.link, process)
+        self.shared_windows = SharedWindows(self.link, process)
         signing.use_key(settings.privacy.key)
         export = Export(settings.privacy, sinks)
         self.journal = Journal(self.lock, resource, export.send, enforce=not settings.observe)

@@ -36,8 +36,8 @@ class Settings:
     own_policy: Policy | None
     service: str
     observe: bool = False
-    # None means no server at all.
-    url: str | None = None
+    # One server, the nodes of a cluster, or none.
+    urls: tuple[str, ...] = ()
     # With no URL given, a server is used if one is at the default address, and not missed if none is.
     url_is_default: bool = False
     token: str | None = None
@@ -77,7 +77,7 @@ def read_settings(
         own_policy=load_policy(policy) if policy else None,
         observe=flag("LOOPSTOP_OBSERVE") if observe is None else observe,
         service=service or os.environ.get("OTEL_SERVICE_NAME") or _service_of_program(),
-        url=None if url == NO_SERVER else checked_url(url or DEFAULT_URL),
+        urls=() if url == NO_SERVER else checked_urls(url or DEFAULT_URL),
         url_is_default=not url,
         token=token or os.environ.get("LOOPSTOP_TOKEN") or None,
         record=Path(record).absolute() if record else None,
@@ -126,6 +126,13 @@ def load_policy(name_or_file: StrPath) -> Policy:
         raise PolicyError(f"cannot read the policy {name_or_file}: {error.strerror}") from None
     except PolicyError as error:
         raise PolicyError(f"cannot use the policy {name_or_file}: {error}") from None
+
+
+def checked_urls(text: str) -> tuple[str, ...]:
+    if not isinstance(text, str):
+        raise ValueError(f"url must be a text, with commas between several URLs, not {text!r}")
+    urls = text.replace(",", " ").split() or [text]
+    return tuple(dict.fromkeys(map(checked_url, urls)))
 
 
 def checked_url(url: str) -> str:

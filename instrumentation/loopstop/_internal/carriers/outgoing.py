@@ -46,8 +46,10 @@ def _for_peer(host: str, port: int | None) -> dict[str, str]:
     from loopstop._internal.carriers import headers
 
     runtime = lifecycle.runtime()
-    server = urlsplit(runtime.settings.url or "")
-    is_server = host == server.hostname and (port == server.port or (not server.port and port in (80, 443)))
+    is_server = any(
+        host == server.hostname and (port == server.port or (not server.port and port in (80, 443)))
+        for server in map(urlsplit, runtime.settings.urls)
+    )
     if is_server or host not in runtime.settings.peers or not may_pass_on():
         return {}
     return headers.unasked(runtime)

@@ -7,8 +7,9 @@ from concurrent.futures import Future
 
 from pydantic import TypeAdapter
 
-from loopstop._internal.client import Client, ServerError
+from loopstop._internal.client import ServerError
 from loopstop._internal.errors import warn_once
+from loopstop._internal.servers import Line
 from loopstop_detection.quotas import MOST_AT_ONCE, QuotaAnswer, QuotaRequest
 
 ANSWER_SECONDS = 1.0
@@ -22,8 +23,8 @@ Asked = Future[QuotaAnswer | None]
 class QuotaLine:
     """After one failure nobody is made to wait, until a question in the background is answered in time."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, line: Line) -> None:
+        self._line = line
         # A signal handler or a finalizer may call a tool on the thread that holds it.
         self._lock = threading.RLock()
         self._waiting: deque[tuple[QuotaRequest, Asked]] = deque()
@@ -73,7 +74,7 @@ class QuotaLine:
     def _send(self, requests: list[QuotaRequest]) -> list[QuotaAnswer] | list[None]:
         began, body = time.monotonic(), [request.model_dump() for request in requests]
         try:
-            response = self._client.request("POST", "/api/v1/quotas", ANSWER_SECONDS, json=body)
+            response = self._line.request("POST", "/api/v1/quotas", ANSWER_SECONDS, json=body)
             answers = _ANSWERS.validate_json(response.content)
         except ServerError as error:
             self.failed(str(error))

@@ -3,12 +3,11 @@
 import threading
 import time
 
-from loopstop._internal.client import Client
 from loopstop._internal.guards.limits import Limit
 from loopstop._internal.guards.quota_line import Asked, QuotaLine
 from loopstop._internal.guards.windows import Windows
 from loopstop._internal.link import Link
-from loopstop._internal.settings import Settings
+from loopstop._internal.servers import Line
 from loopstop_detection.quotas import ASK_AGAIN_SECONDS, LONGEST_NAME, QuotaRequest
 from loopstop_detection.recent import Recent
 from loopstop_detection.text import digest, encodable
@@ -19,8 +18,8 @@ _REMEMBERED = 4096
 class SharedWindows:
     """A turn takes two steps, `ask` and `settle`, and the caller waits between them in its own way."""
 
-    def __init__(self, settings: Settings, link: Link | None, process: str) -> None:
-        self._line = QuotaLine(Client(settings.url, settings.token)) if settings.url else None
+    def __init__(self, link: Link | None, process: str) -> None:
+        self._line = QuotaLine(Line(link.servers)) if link else None
         self._link = link
         self._process = process
         self._here = Windows()
