@@ -15,7 +15,7 @@ TESTS_common := $(filter-out $(TESTS_crewai) $(TESTS_strands),$(wildcard tests/f
 TESTS_lowest := tests/frameworks/test_openai_client.py tests/frameworks/test_anthropic_client.py \
 	-k 'not tool_runner and not example and not second_session'
 
-.PHONY: help install demo bench test test-browser test-fleet test-limits test-api test-install test-frameworks test-node test-lowest lint format pins
+.PHONY: help install demo bench test test-browser test-fleet test-limits test-faults test-api test-install test-frameworks test-node test-lowest lint format pins
 
 help: ## Show this list
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -43,6 +43,9 @@ test-fleet: $(INSTALLED) ## Drill the kill switch and the fleet's limits on real
 
 test-limits: $(INSTALLED) ## Send a server poisonous spans, and bombs under a memory cap
 	$(BIN)/python -m pytest -m limits $(ARGS)
+
+test-faults: $(INSTALLED) ## Crash a real server, stall its store and fill its disk
+	$(BIN)/python -m pytest -n 2 -m faults tests/faults $(ARGS)
 
 test-api: $(INSTALLED) ## Send the server thousands of requests made from its OpenAPI document
 	$(BIN)/python -m pytest -m fuzz $(ARGS)

@@ -1,15 +1,19 @@
 """The embedded engine behind as much of ClickHouse's HTTP interface as the driver uses.
 
-Arguments: a data folder and a port. It prints a line when it listens.
+Arguments: a data folder and a port. It prints a line when it listens. While the folder has a file named
+`hold`, requests wait if they have that file's text in them.
 """
 
 import base64
 import re
+import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Lock
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, unquote_plus, urlencode, urlsplit
 
 import chdb
 import lz4.frame
@@ -19,6 +23,18 @@ from loopstop_processor.store import embedded
 CREDENTIALS = "loopstop:secret"
 
 
+@contextmanager
+def clickhouse(folder, port):
+    """Runs it for as long as the block lasts."""
+    command = [sys.executable, "-P", __file__, folder, str(port)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline()
+            yield
+        finally:
+            process.kill()
+
+
 class Front(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.body()
@@ -26,6 +42,9 @@ class Front(BaseHTTPRequestHandler):
             return self.answer(403, b"Code: 516. Authentication failed")
         options = dict(parse_qsl(urlsplit(self.path).query, keep_blank_values=True))
         parameters = {key.removeprefix("param_"): v for key, v in options.items() if key.startswith("param_")}
+        while self.is_held(unquote_plus(self.path).encode() + body):
+            self.server.hold.with_name("holding").touch()
+            time.sleep(0.05)
         try:
             with self.server.lock:
                 self.server.engine.query(f"USE `{options.get('database', 'default')}`")
@@ -33,6 +52,12 @@ class Front(BaseHTTPRequestHandler):
         except RuntimeError as error:
             return self.answer(500, str(error).encode())
         return self.answer(200, result)
+
+    def is_held(self, request):
+        try:
+            return self.server.hold.read_bytes() in request
+        except FileNotFoundError:
+            return False
 
     def run(self, text, parameters):
         if insert := re.match(rb"(INSERT INTO .*?) (FORMAT (?:Native|TabSeparated))\n?", text):
@@ -76,5 +101,6 @@ if __name__ == "__main__":
         Lock(),
         folder / "upload",
     )
+    server.hold = folder / "hold"
     print("listening", flush=True)
     server.serve_forever()

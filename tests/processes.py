@@ -138,6 +138,11 @@ class Server:
         assert response.status_code in (200, 404), response.text
         return response.json() if response.ok else {}
 
+    def metric(self, name):
+        lines = self.call("GET", "/metrics").text.splitlines()
+        (value,) = (line.split()[-1] for line in lines if line.startswith(f"loopstop_{name} "))
+        return float(value)
+
     def kill(self, reason="a test", **match):
         response = self.call("POST", "/api/v1/kills", json={"match": match, "reason": reason})
         assert response.status_code == 200, response.text

@@ -61,7 +61,16 @@ class _Figures(Collector):
             ("connected_agents", "Processes that hold the push stream.", self._push.subscribers),
             ("live_sessions", "Sessions that are being judged.", counts["live_sessions"]),
             ("unanswered_bytes", "Exports that are accepted and not yet stored.", counts["unanswered_bytes"]),
-            ("store_failing", "1 if the last write to ClickHouse failed.", int(self._writer.failing)),
+            (
+                "unsaved_orders",
+                "Orders and releases that wait for room on the disk.",
+                self._orders.log.backlog,
+            ),
+            (
+                "store_failing",
+                "1 if the last write to ClickHouse failed or has stalled.",
+                int(self._writer.failing),
+            ),
             (
                 "policy_file_refused",
                 "1 while the policy's file is refused.",

@@ -170,6 +170,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         draining = asyncio.create_task(stopping.wait())
         # Push streams never end by themselves, and would hold the drain open.
         draining.add_done_callback(lambda _: push.close())
+        draining.add_done_callback(lambda _: writer.drain())
         stack.callback(asyncio.create_task(collect_garbage_rarely()).cancel)
         await http_server.serve([listener])
 

@@ -23,10 +23,16 @@ class AuditEntry(BaseModel):
 
 
 def write(
-    db: sqlite3.Connection, action: str, author: str, reason: str, order_id: str = "", detail: str = ""
+    db: sqlite3.Connection,
+    action: str,
+    author: str,
+    reason: str,
+    order_id: str = "",
+    detail: str = "",
+    at: datetime | None = None,
 ) -> None:
     """Call this in the transaction that makes the change, so that neither is kept without the other."""
-    row = (datetime.now(UTC).isoformat(), action, order_id, author, reason, detail)
+    row = ((at or datetime.now(UTC)).isoformat(), action, order_id, author, reason, detail)
     db.execute("INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?)", row)
 
 

@@ -272,7 +272,6 @@ class LiveSessions:
             awaited.is_broken |= bool(live.engine.run)
 
     def _welcome(self, live: _Live, past: Past | None) -> None:
-        self.counts["given_up" if past is None else "rebuilt" if past.keys else "not_found"] += 1
         assert live.awaited
         awaited = live.awaited
         if past:
@@ -281,6 +280,9 @@ class LiveSessions:
             # So that its change of name asks for nothing more.
             awaited.ask.session = past.session
             self._index.restore(live.session, past.session, past.is_named)
+        if awaited.has_named_runs():
+            past = None
+        self.counts["given_up" if past is None else "rebuilt" if past.keys else "not_found"] += 1
         if live.awaited is not awaited:
             # It has turned out to be part of a session that is live already.
             return

@@ -1,8 +1,7 @@
-"""Where orders live. Every change is on disk, in SQLite, before anyone is told of it."""
+"""Where orders live. Every change is on disk before anyone is told of it, unless the disk is full."""
 
 import json
 import secrets
-import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
@@ -14,8 +13,8 @@ from loopstop_detection.findings import Action, Finding
 from loopstop_detection.matches import Match, Subject
 from loopstop_detection.orders import DETECTOR_ORDER_SECONDS, Effect, Order, StandingOrders, pause_for
 from loopstop_detection.presence import Acknowledgement
-from loopstop_processor import audit
 from loopstop_processor.control_file import ControlFile
+from loopstop_processor.order_log import OrderLog
 
 # The change, the order, and who made the change.
 Listener = Callable[[Literal["order", "release"], Order, str], None]
@@ -70,6 +69,7 @@ _KEEP = """
 class OrderRecord(Order):
     state: Literal["standing", "released", "expired"]
     released_at: AwareDatetime | None
+    is_saved: bool = Field(True, description="False while the disk is full, when a restart would lose it.")
     acknowledgements: list[Acknowledged] = Field(description="`received` confirms no stop.")
     outstanding: list[Outstanding] = Field([], description="What had not answered a second after the order.")
 
@@ -79,6 +79,7 @@ class OrderBook:
 
     def __init__(self, file: ControlFile) -> None:
         self.file = file
+        self.log = OrderLog()
         self._memory_lock = threading.Lock()
         self._standing = StandingOrders()
         self._listeners: list[Listener] = []
@@ -102,7 +103,8 @@ class OrderBook:
 
     def order(self, order_id: str) -> Order | None:
         with self.file.held() as db:
-            return _order(db, order_id)
+            entry = self.log.find(db, order_id)
+        return entry.order if entry else None
 
     def reaching(self, subject: Subject) -> list[Order]:
         with self._memory_lock:
@@ -159,19 +161,18 @@ class OrderBook:
     def release(self, order_id: str, author: str, reason: str = "") -> None:
         """Lift an order, which for a pause is to approve it. Doing so again changes nothing."""
         with self.file.held() as db:
-            with db:
-                changed = db.execute(
-                    "UPDATE orders SET released_at = ? WHERE id = ? AND released_at IS NULL",
-                    (_now().isoformat(), order_id),
-                ).rowcount
-                order = _order(db, order_id)
-                if changed and order:
-                    action = "approve" if order.effect == "pause" else "release"
-                    audit.write(db, action, author, reason, order_id)
+            if (entry := self.log.find(db, order_id)) is None or entry.released_at:
+                return
+            self.log.release(db, entry.order, author, reason)
             with self._memory_lock:
                 self._standing.remove(order_id)
-            if changed and order:
-                self._tell("release", order, author)
+            self._tell("release", entry.order, author)
+
+    def catch_up(self) -> None:
+        """Save what the disk had no room for, if it has now."""
+        if self.log.backlog:
+            with self.file.held() as db:
+                self.log.catch_up(db)
 
     def reword(self, order_ids: set[str], reason: str) -> None:
         """Those of these orders that stand take the reason that the file has been given for them."""
@@ -231,11 +232,9 @@ class OrderBook:
     def _enter(self, order: Order) -> None:
         """A pause that has been given before is not given again, so an approval holds."""
         with self.file.held() as db:
-            with db:
-                row = (order.id, order.match.session, order.model_dump_json())
-                if not db.execute("INSERT OR IGNORE INTO orders VALUES (?, ?, ?, NULL)", row).rowcount:
-                    return
-                audit.write(db, order.effect, order.author, order.reason, order.id)
+            if self.log.find(db, order.id):
+                return
+            self.log.enter(db, order)
             with self._memory_lock:
                 self._standing.add(order)
             self._tell("order", order, order.author)
@@ -247,16 +246,17 @@ class OrderBook:
     def _record(self, order_id: str) -> OrderRecord | None:
         # The file is held for the reading alone, so that a long list keeps no new order waiting.
         with self.file.held() as db:
-            row = db.execute("SELECT body, released_at FROM orders WHERE id = ?", (order_id,)).fetchone()
+            entry = self.log.find(db, order_id)
             (heard,) = db.execute(_ACKNOWLEDGED_AS_JSON, (order_id, False)).fetchone()
             (outstanding,) = db.execute(_ACKNOWLEDGED_AS_JSON, (order_id, True)).fetchone()
-        if row is None:
+        if entry is None:
             return None
-        order = Order.model_validate_json(row["body"])
+        order = entry.order
         return OrderRecord(
             **dict(order),
-            state="released" if row["released_at"] else "standing" if order.stands(_now()) else "expired",
-            released_at=row["released_at"],
+            state="released" if entry.released_at else "standing" if order.stands(_now()) else "expired",
+            released_at=entry.released_at,
+            is_saved=entry.is_saved,
             acknowledgements=_ACKNOWLEDGED.validate_json(heard),
             outstanding=_OUTSTANDING.validate_json(outstanding),
         )
@@ -264,11 +264,6 @@ class OrderBook:
     def _tell(self, change: Literal["order", "release"], order: Order, author: str) -> None:
         for listener in self._listeners:
             listener(change, order, author)
-
-
-def _order(db: sqlite3.Connection, order_id: str) -> Order | None:
-    row = db.execute("SELECT body FROM orders WHERE id = ?", (order_id,)).fetchone()
-    return Order.model_validate_json(row["body"]) if row else None
 
 
 def _now() -> datetime:

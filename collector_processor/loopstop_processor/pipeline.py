@@ -145,6 +145,7 @@ class Pipeline:
         """Finish the submitted exports. Steps that still wait are judged if their session comes back."""
         self._exports.put(None)
         self._thread.join()
+        self._orders.catch_up()
         try:
             self._spending.close()
         except Unavailable as error:
@@ -204,6 +205,8 @@ class Pipeline:
     def _tend(self) -> None:
         if time.monotonic() >= self._tend_at:
             self._tend_at = time.monotonic() + _TEND_SECONDS
+            self._orders.catch_up()
+            self._writer.tend()
             try:
                 self.breakers.tend()
             except Unavailable as error:

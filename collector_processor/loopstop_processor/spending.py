@@ -17,6 +17,7 @@ from loopstop_detection.recent import Recent
 from loopstop_detection.session import Session
 from loopstop_detection.step import Kind, Step
 from loopstop_detection.text import digest, printable
+from loopstop_processor.errors import Unavailable
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.spend_ledger import SECONDS, SpendLedger
 from loopstop_processor.spend_limits import DETECTORS, Budget, SpendLimits, Terms
@@ -41,7 +42,7 @@ class Spending:
     ) -> None:
         self._policy, self._orders, self._clock = policy, orders, clock
         self._ledger = SpendLedger(orders.file, clock())
-        self._saved_at = clock()
+        self._saved_at, self._owes_a_save = clock(), False
         self._known_limits: SpendLimits | None = None
         self._reviewed_under: SpendLimits | None = None
         self._given = {
@@ -69,7 +70,10 @@ class Spending:
         terms, now = self._limits().terms(budget), self._clock()
         if terms and not self._is_ordered(budget) and (until := self._over_until(terms, now)):
             # After a crash, an order whose account was not saved would be released as needless.
-            self._save()
+            try:
+                self._save()
+            except Unavailable:
+                self._owes_a_save = True
             self._give(budget, terms, until - now)
 
     def tend(self) -> None:
@@ -87,7 +91,7 @@ class Spending:
             if limits is not self._reviewed_under or _end_of(order) - now < _RENEWAL_SECONDS:
                 self._review(budget, order, limits.terms(budget), now)
         self._reviewed_under = limits
-        if abs(now - self._saved_at) >= SAVE_SECONDS:
+        if abs(now - self._saved_at) >= SAVE_SECONDS or (self._owes_a_save and not self._orders.log.backlog):
             self._save()
 
     def close(self) -> None:
@@ -96,7 +100,7 @@ class Spending:
         self._save()
 
     def _save(self) -> None:
-        self._saved_at = self._clock()
+        self._saved_at, self._owes_a_save = self._clock(), False
         self._ledger.save(self._saved_at)
 
     def _count(self, step: Step, session: Session, tokens: int, dollars: float) -> Iterator[Finding]:

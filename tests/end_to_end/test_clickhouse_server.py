@@ -1,23 +1,9 @@
 import socket
-import subprocess
-import sys
-from contextlib import contextmanager
 
-from tests.clickhouse_front import CREDENTIALS
+from tests.clickhouse_front import CREDENTIALS, clickhouse
 from tests.end_to_end.drill import assert_a_kill_stops_an_agent
-from tests.processes import ROOT, complaint, eventually, free_port, loopstop
+from tests.processes import complaint, eventually, free_port, loopstop
 from tests.traces import Agent, protobuf, stamped
-
-
-@contextmanager
-def clickhouse(folder, port):
-    command = [sys.executable, "-m", "tests.clickhouse_front", folder, str(port)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as process:
-        try:
-            assert process.stdout.readline()
-            yield
-        finally:
-            process.kill()
 
 
 def test_a_clickhouse_server_stores_spans_and_its_absence_stops_neither_detection_nor_orders(

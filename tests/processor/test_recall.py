@@ -223,13 +223,22 @@ def test_many_sessions_come_back_with_a_few_queries(worker):
 
 
 def test_detection_goes_on_while_the_store_is_away_and_takes_up_the_past_when_it_is_back(worker, session_id):
-    spans = Agent(session_id).prompt("Go.").edit_and_test(2).loop(5, tokens=100).spans
+    spans = stamped(Agent(session_id).prompt("Go.").edit_and_test(2).loop(5, tokens=100).spans)
     worker.send(spans[:8]).settle().reader.is_away = True
-    worker.restart().send(spans[8:]).wait(2)
+    worker.restart().send(spans[8:]).wait(GAP_WAIT)
     assert (worker.found, worker.live.used(session_id)[0]) == ([(session_id, "repeat", 5)], 10)
     worker.reader.is_away = False
     worker.settle(1)
-    assert (worker.live.used(session_id), worker.calls) == ((18, 550), 18)
+    assert (worker.live.used(session_id), worker.calls, len(worker.found)) == ((18, 550), 18, 1)
+
+
+def test_a_run_that_was_stopped_while_the_store_was_away_keeps_its_name(worker, session_id):
+    spans = Agent(session_id).prompt("Go.").edit_and_test(2).loop(5).spans
+    worker.send(spans[:8]).settle().reader.is_away = True
+    stopped = worker.restart().send(spans[8:]).wait(2).live.locate(session_id)
+    worker.reader.is_away = False
+    assert worker.settle(1).found == [(session_id, "repeat", 5)]
+    assert worker.live.locate(session_id) == stopped
 
 
 def test_a_past_that_does_not_come_is_given_up_on(worker, session_id, monkeypatch):

@@ -6,8 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.clickhouse_front import CREDENTIALS
-from tests.end_to_end.test_clickhouse_server import clickhouse
+from tests.clickhouse_front import CREDENTIALS, clickhouse
 from tests.processes import Server, complaint, eventually, free_port, loopstop
 from tests.traces import Agent, stamped
 from tests.upkeep import disk

@@ -11,8 +11,7 @@ import pytest
 
 from loopstop_processor.history.postmortems import LONG_SPANS
 from loopstop_processor.upkeep.deletion_book import DELETED_REASON
-from tests.clickhouse_front import CREDENTIALS
-from tests.end_to_end.test_clickhouse_server import clickhouse
+from tests.clickhouse_front import CREDENTIALS, clickhouse
 from tests.processes import LOOPSTOP, complaint, eventually, free_port, loopstop
 from tests.traces import Agent, stamped
 from tests.upkeep import disk

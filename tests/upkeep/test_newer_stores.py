@@ -5,8 +5,7 @@ import subprocess
 import clickhouse_connect
 import pytest
 
-from tests.clickhouse_front import CREDENTIALS
-from tests.end_to_end.test_clickhouse_server import clickhouse
+from tests.clickhouse_front import CREDENTIALS, clickhouse
 from tests.processes import Server, complaint, free_port, loopstop, python
 from tests.upkeep import disk
 from tests.upkeep.work import research

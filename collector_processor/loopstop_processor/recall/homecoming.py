@@ -34,6 +34,10 @@ class Awaited:
     # Whether steps were judged before the ask, and so are in neither.
     is_broken: bool = False
 
+    def has_named_runs(self) -> bool:
+        """Whether an order may name a run as only this engine does. Under another name it would not hold."""
+        return bool(self.acted_on) and not all(step.stamp for step in self.steps)
+
 
 @dataclass(slots=True)
 class Resumed:

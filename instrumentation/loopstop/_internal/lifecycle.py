@@ -5,8 +5,10 @@ Every Python under `loopstop run` loads this, agent or not, so all that is heavy
 
 import atexit
 import os
+import signal
 import sys
 import threading
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -71,6 +73,8 @@ def runtime() -> "Runtime":
             _process.settings = _process.settings or _settings_from_environment()
             _process.runtime = Runtime(_process.settings, _process.owned, _process.before_fork)
             _flush_when_worker_ends()
+            if _process.runtime.link:
+                _flush_when_terminated()
         running = _process.runtime
     _install()
     return running
@@ -103,13 +107,40 @@ def _install() -> None:
     carriers.install_on_import()
 
 
+def _flush_when_terminated() -> None:
+    """SIGTERM skips `atexit`, unless the host handles it."""
+    # It does not end process 1. A handler waits for native code, and a pool would wait for its worker.
+    if os.getpid() == 1 or _is_worker() or threading.current_thread() is not threading.main_thread():
+        return
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _terminate)
+
+
+def _terminate(*_: object) -> None:
+    # A host's later handler may call the one that it replaced, and does not expect that to end it.
+    if _leave_sigterm_alone():
+        with shielded("sending the last spans"):
+            _close()
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _leave_sigterm_alone() -> bool:
+    is_ours = signal.getsignal(signal.SIGTERM) is _terminate
+    if is_ours:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    return is_ours
+
+
 def _flush_when_worker_ends() -> None:
     """A forked `multiprocessing` worker leaves by `os._exit`, which skips `atexit`."""
-    if "multiprocessing.util" in sys.modules:
-        from multiprocessing import parent_process, util
+    if _is_worker():
+        from multiprocessing import util
 
-        if parent_process():
-            util.Finalize(None, _close, exitpriority=0)
+        util.Finalize(None, _close, exitpriority=0)
+
+
+def _is_worker() -> bool:
+    return "multiprocessing.util" in sys.modules and bool(sys.modules["multiprocessing"].parent_process())
 
 
 def _close() -> None:
@@ -120,6 +151,8 @@ def _close() -> None:
 def _forget_parent() -> None:
     # The parent's threads did not come along, and its locks may have been held.
     _process.lock = threading.RLock()
+    with suppress(ValueError):
+        _leave_sigterm_alone()
     _process.before_fork, _process.runtime = _process.runtime or _process.before_fork, None
     if _process.before_fork:
         _process.before_fork.leave_parent()

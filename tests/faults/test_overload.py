@@ -9,7 +9,7 @@ from tests.end_to_end.drill import assert_a_kill_stops_an_agent
 from tests.processes import eventually, python
 from tests.traces import Agent, protobuf
 
-pytestmark = pytest.mark.fleet
+pytestmark = pytest.mark.faults
 
 
 def test_a_kill_stops_an_agent_while_exports_are_refused_for_want_of_room(
@@ -42,3 +42,7 @@ def test_a_kill_stops_an_agent_while_exports_are_refused_for_want_of_room(
     assert [sender.result() for sender in senders] == [None] * 4
     assert answers[503] > refused_before
     assert answers.keys() == {200, 503}
+    assert server.metric('exports_total{outcome="unavailable"}') >= answers[503]
+    eventually(lambda: server.metric("unanswered_bytes") == 0)
+    assert server.export(batch).ok
+    assert server.report("busy")["spans"] == 200
