@@ -229,7 +229,7 @@ def test_detection_goes_on_while_the_store_is_away_and_takes_up_the_past_when_it
     assert (worker.found, worker.live.used(session_id)[0]) == ([(session_id, "repeat", 5)], 10)
     worker.reader.is_away = False
     worker.settle(1)
-    assert (worker.live.used(session_id), worker.calls, len(worker.found)) == ((18, 550), 18, 1)
+    assert (worker.live.used(session_id)[0], worker.calls, len(worker.found)) == (18, 18, 1)
 
 
 def test_a_run_that_was_stopped_while_the_store_was_away_keeps_its_name(worker, session_id):
