@@ -28,6 +28,9 @@ _REST_SECONDS = 1.0
 # A job rests this many times as long as it worked, which leaves most of the time to ingest. While someone
 # waits for a post-mortem, it rests only as long as it worked.
 _REST_PER_WORK = 4
+# A short job is mostly the fixed cost of its queries, so it rests longer. A list catches up when asked for.
+_LIGHT_REST_PER_WORK = 50
+_LONGEST_LIGHT_REST_SECONDS = 5.0
 _CLOSE_SECONDS = 5
 
 
@@ -109,7 +112,8 @@ class History:
     def _repeat(self, job: Callable[[], None], is_awaited: Callable[[], bool] = lambda: False) -> None:
         worked, ended = 0.0, time.monotonic()
         while not self._closed.wait(_TICK_SECONDS):
-            rest = worked if is_awaited() else max(_REST_SECONDS, worked * _REST_PER_WORK)
+            light_rest = min(_LONGEST_LIGHT_REST_SECONDS, worked * _LIGHT_REST_PER_WORK)
+            rest = worked if is_awaited() else max(_REST_SECONDS, light_rest, worked * _REST_PER_WORK)
             if time.monotonic() < ended + rest:
                 continue
             began = time.monotonic()
