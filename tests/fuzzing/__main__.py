@@ -18,5 +18,6 @@ with tempfile.TemporaryDirectory() as corpus:
     for number, seed in enumerate(targets.OF_BYTES.get(target) or [random.randbytes(20) for _ in range(50)]):
         Path(corpus, str(number)).write_bytes(seed)
     longest = 8192 if target in targets.OF_BYTES else 64
-    atheris.Setup([sys.argv[0], corpus, f"-max_len={longest}", "-timeout=10", *sys.argv[2:]], target)
+    inputs = [] if any(Path(one).exists() for one in sys.argv[2:]) else [corpus]
+    atheris.Setup([sys.argv[0], *inputs, f"-max_len={longest}", "-timeout=10", *sys.argv[2:]], target)
     atheris.Fuzz()
