@@ -149,7 +149,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             quotas.routes(),
             transfers.routes(reader, Importer(reader, writer), orders, pipeline),
             policies.routes(policy_book, pipeline.roster, control_threads),
-            upkeep.routes(keeper, clients, control_file),
+            upkeep.routes(keeper, clients, control_file, stopping),
             bulletin.routes(notices),
             monitoring.routes(orders, pipeline, push, writer, policy_book, control_threads),
             queries.routes(reader, history, orders, pipeline),

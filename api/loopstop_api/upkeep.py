@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Generator
+from collections.abc import AsyncIterator, Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Annotated, Any
 
@@ -32,19 +33,30 @@ class NewDeletion(Whose):
 
 
 class _Download(StreamingResponse):
-    def __init__(self, pieces: Generator[bytes, None, None]) -> None:
-        super().__init__(pieces, media_type=_ZIP)
-        self._pieces = pieces
+    """Ends early if the server is stopping, which would else wait for it. The file then has no manifest."""
+
+    def __init__(self, pieces: Generator[bytes, None, None], stopping: asyncio.Event) -> None:
+        # One thread, so that the pieces are closed only after the one that is being made.
+        self._pieces, self._thread = pieces, ThreadPoolExecutor(1, "loopstop-backup")
+        super().__init__(self._until(stopping), media_type=_ZIP)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await super().__call__(scope, receive, send)
         finally:
             # Left to the garbage collector, a download that was broken off would keep its query open.
-            await asyncio.to_thread(self._pieces.close)
+            closed = self._thread.submit(self._pieces.close)
+            self._thread.shutdown(wait=False)
+            await asyncio.shield(asyncio.wrap_future(closed))
+
+    async def _until(self, stopping: asyncio.Event) -> AsyncIterator[bytes]:
+        while not stopping.is_set():
+            if (piece := await asyncio.wrap_future(self._thread.submit(next, self._pieces, None))) is None:
+                return
+            yield piece
 
 
-def routes(keeper: Keeper, clients: Clients, control_file: ControlFile) -> APIRouter:
+def routes(keeper: Keeper, clients: Clients, control_file: ControlFile, stopping: asyncio.Event) -> APIRouter:
     router = APIRouter(prefix="/api/v1", tags=["data"])
     one_backup = threading.Lock()
 
@@ -84,6 +96,6 @@ def routes(keeper: Keeper, clients: Clients, control_file: ControlFile) -> APIRo
         """Both stores as one ZIP file, for `loopstop restore`. It is whole if it has `manifest.json`."""
         pieces = alone()
         next(pieces)
-        return _Download(pieces)
+        return _Download(pieces, stopping)
 
     return router

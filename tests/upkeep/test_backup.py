@@ -1,4 +1,7 @@
+import io
 import json
+import random
+import socket
 import sqlite3
 import threading
 import zipfile
@@ -6,6 +9,11 @@ from contextlib import closing
 
 import pytest
 
+from loopstop_processor.control_file import ControlFile
+from loopstop_processor.store.clients import Clients
+from loopstop_processor.store.database import Database
+from loopstop_processor.upkeep.backup import backup
+from loopstop_processor.upkeep.manifest import BadBackup, checked
 from tests.clickhouse_front import CREDENTIALS, clickhouse
 from tests.processes import Server, complaint, eventually, free_port, loopstop
 from tests.traces import Agent, stamped
@@ -40,6 +48,11 @@ def edited(file, target, members):
             if content is not None:
                 copy.writestr(name, content)
     return target
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def manifest(file, **changes):
@@ -130,10 +143,29 @@ def test_a_backup_under_load_has_each_span_from_before_it_and_none_in_part(own_s
         copy.stop()
 
 
-def test_a_download_that_is_broken_off_does_not_block_the_next(server):
-    with server.call("POST", "/api/v1/backups", stream=True) as response:
-        assert response.ok
-    eventually(lambda: server.call("POST", "/api/v1/backups").ok)
+def test_a_download_that_is_broken_off_blocks_neither_the_next_nor_the_servers_stop(own_server):
+    server, agent = own_server(), Agent("large")
+    # More than the sockets hold, so the backup cannot end before it is read.
+    for _ in range(150):
+        agent.span("noise", {}).attributes.add(key="noise").value.bytes_value = random.randbytes(200_000)
+    server.send(agent.spans)
+    with server.call("POST", "/api/v1/backups", stream=True):
+        assert "another backup" in server.call("POST", "/api/v1/backups").json()["detail"]
+    second = eventually(lambda: server.call("POST", "/api/v1/backups", stream=True))
+    server.process.terminate()
+    eventually(lambda: not is_listening(server.port))
+    assert not zipfile.is_zipfile(io.BytesIO(second.content))
+    assert server.stop() == 0
+
+
+def test_a_backup_whose_store_fails_halfway_says_why(tmp_path):
+    with closing(Clients(Database(tmp_path))) as clients, closing(ControlFile(tmp_path / "orders")) as orders:
+        pieces = backup(clients, orders)
+        next(pieces)
+        clients.for_writing().command("DROP TABLE chunks")
+        (tmp_path / "backup.zip").write_bytes(b"".join(pieces))
+    with pytest.raises(BadBackup, match=r"was not finished: .*chunks"):
+        checked(tmp_path / "backup.zip")
 
 
 def test_neither_command_overwrites_anything(original, server, tmp_path):

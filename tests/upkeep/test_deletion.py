@@ -5,7 +5,7 @@ import secrets
 import signal
 import sqlite3
 import subprocess
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -13,7 +13,7 @@ from loopstop_processor.history.postmortems import LONG_SPANS
 from loopstop_processor.upkeep.deletion_book import DELETED_REASON
 from tests.clickhouse_front import CREDENTIALS, clickhouse
 from tests.processes import LOOPSTOP, complaint, eventually, free_port, loopstop
-from tests.traces import Agent, stamped
+from tests.traces import Agent, protobuf, stamped
 from tests.upkeep import disk
 from tests.upkeep.work import ask_to_delete, research, stored, wait_until_done
 
@@ -21,6 +21,15 @@ from tests.upkeep.work import ask_to_delete, research, stored, wait_until_done
 def marker():
     """Repeated, since compression leaves a random word as it is where it stands alone."""
     return "confidential" * 3 + secrets.token_hex(4)
+
+
+@contextmanager
+def kept_from_finishing(server):
+    """A deletion's last step waits for those who read the control file."""
+    with closing(sqlite3.connect(server.data / "orders.sqlite3")) as db:
+        db.execute("BEGIN")
+        db.execute("SELECT * FROM audit").fetchall()
+        yield
 
 
 def test_a_users_data_leaves_every_table_and_the_disk_and_nobody_elses_does(own_server):
@@ -116,8 +125,9 @@ def test_a_kill_outlives_the_data_and_only_the_audit_log_keeps_its_words(server,
 def test_a_deletion_is_finished_after_a_crash_and_spares_what_came_later(own_server):
     server, secret = own_server(), marker()
     server.send(research("doomed", secret).spans)
-    deletion = ask_to_delete(server, session="doomed")
-    server.stop(signal.SIGKILL)
+    with kept_from_finishing(server):
+        deletion = ask_to_delete(server, session="doomed")
+        server.stop(signal.SIGKILL)
     with closing(sqlite3.connect(server.data / "orders.sqlite3")) as db:
         assert db.execute("SELECT done_at FROM deletions").fetchall() == [(None,)]
     (server.data / "scratch" / "insert.native").write_text(secret)
@@ -130,12 +140,14 @@ def test_a_deletion_is_finished_after_a_crash_and_spares_what_came_later(own_ser
 
 def test_a_deletion_waits_for_a_clickhouse_server_while_orders_go_on(own_server, tmp_path):
     port, secret = free_port(), marker()
-    with clickhouse(tmp_path, port):
-        server = own_server("--clickhouse", f"http://{CREDENTIALS}@127.0.0.1:{port}/traces")
-        server.send(research("doomed", secret).spans + research("kept", "other").spans)
-        assert disk.holding(tmp_path / "engine", secret)
-        deletion = ask_to_delete(server, session="doomed")
-    eventually(lambda: server.get(f"/deletions/{deletion}")["trouble"])
+    server = own_server("--clickhouse", f"http://{CREDENTIALS}@127.0.0.1:{port}/traces")
+    with kept_from_finishing(server):
+        with clickhouse(tmp_path, port):
+            eventually(lambda: server.export(protobuf(research("kept", "other").spans)).ok)
+            server.send(research("doomed", secret).spans)
+            assert disk.holding(tmp_path / "engine", secret)
+            deletion = ask_to_delete(server, session="doomed")
+        eventually(lambda: server.get(f"/deletions/{deletion}")["trouble"])
     server.release(server.kill(all=True))
     assert (
         server.call("POST", "/api/v1/deletions", json={"session": "kept", "reason": "no"}).status_code == 503

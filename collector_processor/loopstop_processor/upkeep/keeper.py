@@ -167,11 +167,11 @@ class Keeper:
             holders.history.forget(names)
             holders.forget_notices(names)
 
-        # Rows from before the deletion may still be on their way to the store.
-        flushed: Future[Unavailable | None] = Future()
-        holders.writer.write(Rows(), flushed.set_result)
-        if failure := flushed.result():
-            raise Unavailable(str(failure))
         with holders.clients.for_long_work() as client:
+            # Rows from before the deletion may still be on their way to the store.
+            flushed: Future[Unavailable | None] = Future()
+            holders.writer.write(Rows(), flushed.set_result)
+            if failure := flushed.result():
+                raise Unavailable(str(failure))
             purge(client, due, forget, self._pause)
         holders.history.forget(names)
