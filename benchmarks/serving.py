@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from multiprocessing.connection import Connection
@@ -27,11 +27,11 @@ def prepare() -> None:
 
 
 @contextmanager
-def server(*options: str, data: str = "") -> Iterator[int]:
+def server(*options: str, data: str = "", entry: Sequence[str] = ("-m", "loopstop_cli")) -> Iterator[int]:
     """The port of a fresh `loopstop serve`, on a temporary folder unless it is given one."""
     with tempfile.TemporaryDirectory() as temporary, tempfile.TemporaryFile("w+") as log:
         data = data or temporary
-        command = ["-m", "loopstop_cli", "serve", "--port", "0", "--grpc-port", "0", "--data", data, *options]
+        command = [*entry, "serve", "--port", "0", "--grpc-port", "0", "--data", data, *options]
         with subprocess.Popen(
             [sys.executable, *command], stdout=subprocess.PIPE, stderr=log, text=True
         ) as process:

@@ -26,9 +26,9 @@ _WORDS = ["".join(_CHANCE.choices("etaoinshrdlu", k=_CHANCE.randint(2, 9))) for 
 _WORDS += [str(number) for number in range(200)]
 
 
-def healthy(size: int, sessions: int, stamped: bool) -> list[bytes]:
+def healthy(size: int, sessions: int, stamped: bool, length: int = SESSION_STEPS) -> list[bytes]:
     """Requests of `size` spans. The sessions take turns, so that a large request has steps of many."""
-    steps = zip(*(_session(number, stamped) for number in range(sessions)), strict=True)
+    steps = zip(*(_session(number, stamped, length) for number in range(sessions)), strict=True)
     spans, bodies = itertools.chain.from_iterable(steps), []
     while some := list(itertools.islice(spans, size)):
         request = ExportTraceServiceRequest()
@@ -76,11 +76,11 @@ def _spans_in(file: Path) -> list[tuple[bytes, trace_pb2.Span]]:
         return []
 
 
-def _session(number: int, stamped: bool) -> Iterator[trace_pb2.Span]:
+def _session(number: int, stamped: bool, length: int) -> Iterator[trace_pb2.Span]:
     """A model call asks for a search, which brings text that was not seen before, and so on."""
     chance, name = random.Random(number), f"{_MARK.decode()}-{number}"
-    began_ns = time.time_ns() - SESSION_STEPS * 10**9
-    for place in range(SESSION_STEPS):
+    began_ns = time.time_ns() - length * 10**9
+    for place in range(length):
         if place % 2 == 0:
             call_id, arguments = f"call_{place}", {"query": " ".join(chance.choices(_WORDS, k=4))}
         attributes: dict[str, object] = {stamps.SESSION: name, stamps.AGENT: "researcher"}

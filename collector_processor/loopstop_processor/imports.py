@@ -17,7 +17,7 @@ from loopstop_processor.otlp.batch import Batch, Received
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.rows import Rows
-from loopstop_processor.store.steps import stored_steps
+from loopstop_processor.store.steps import steps_in
 from loopstop_processor.store.writer import Writer
 
 
@@ -70,7 +70,7 @@ class Importer:
     ) -> list[Finding]:
         before, on_record = list[Step](), set[str]()
         for session in map(self._reader.names, stored_as):
-            before += stored_steps(self._reader, session)
+            before += steps_in(self._reader.stored_spans(session.every))
             on_record |= {finding.id for finding in self._reader.findings(session)}
         report = replay.report(name, before + steps, policy, _Yielding())
         # Nobody acted on these. What an agent recorded itself comes first, and stays as it is.

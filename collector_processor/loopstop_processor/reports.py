@@ -7,7 +7,7 @@ from loopstop_detection.policy import Policy
 from loopstop_detection.report import Report, each_once
 from loopstop_processor.order_book import OrderBook, OrderRecord
 from loopstop_processor.store.reader import Reader
-from loopstop_processor.store.steps import stored_steps
+from loopstop_processor.store.steps import steps_to_replay
 
 
 class StoredReport(Report):
@@ -17,8 +17,10 @@ class StoredReport(Report):
 def stored_report(name: str, reader: Reader, orders: OrderBook, policy: Policy) -> StoredReport | None:
     """Replay the spans as `analyze` does, so late ones count, and add the record of what was enforced."""
     session = reader.names(name)
-    if not (steps := list(stored_steps(reader, session))):
+    steps, notes = steps_to_replay(reader, session)
+    if not steps:
         return None
     report = replay.report(session.id, steps, policy)
+    report.notes += notes
     report.live_findings = each_once(report.live_findings + reader.findings(session))
     return StoredReport(**dict(report), orders=orders.concerning(session.every))

@@ -1,4 +1,5 @@
 from loopstop_processor.history import postmortems
+from loopstop_processor.store.extents import Extent
 from tests import traces
 from tests.history.archive import looping, working
 from tests.processes import eventually
@@ -33,3 +34,13 @@ def test_a_long_session_is_served_as_it_was_kept_until_a_fresh_one_is_made(archi
     assert archive.history.post_mortem(session_id) == kept
     archive.start()
     eventually(lambda: len(archive.history.post_mortem(session_id).steps) == len(spans))
+
+
+def test_of_a_session_that_is_too_long_the_end_is_replayed_and_a_note_says_so(
+    archive, session_id, monkeypatch
+):
+    monkeypatch.setattr("loopstop_processor.store.steps.MOST_REPLAYED", Extent(spans=12, size=1 << 30))
+    archive.store(session_id, working(session_id, 20).loop(6).spans)
+    report = archive.history.post_mortem(session_id).report
+    assert (report.spans, [finding.detector for finding in report.findings]) == (12, ["repeat"])
+    assert "its last 12 spans" in report.notes[-1]

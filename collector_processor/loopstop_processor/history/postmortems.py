@@ -14,11 +14,10 @@ from pydantic import ValidationError
 from loopstop_detection.policy import Policy
 from loopstop_detection.postmortem import post_mortem
 from loopstop_detection.postmortem.shapes import Outline, PostMortem, StepView
-from loopstop_detection.step import Step
 from loopstop_processor.history.tallies import Tally
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.store.reader import Reader, SessionNames
-from loopstop_processor.store.steps import stored_steps
+from loopstop_processor.store.steps import steps_to_replay
 
 # From here on, a replay takes too long to wait for.
 LONG_SPANS = 1000
@@ -75,9 +74,11 @@ class PostMortems:
             made = self.latest(tally)
             if made is None or not self.is_fresh(made, tally):
                 policy = self._policy()
-                whole = post_mortem(
-                    tally.session_id, self._steps(tally, pause), policy, tally.findings, pause
+                steps, notes = steps_to_replay(
+                    self._reader, SessionNames(tally.session_id, tally.names), pause
                 )
+                whole = post_mortem(tally.session_id, steps, policy, tally.findings, pause)
+                whole.report.notes += notes
                 made = Made(tally.revision, self._judge(policy), whole)
                 if made.is_long:
                     self._keep(tally, made)
@@ -91,9 +92,6 @@ class PostMortems:
 
     def _judge(self, policy: Policy) -> str:
         return f"{policy.hash} {self._version}"
-
-    def _steps(self, tally: Tally, pause: Callable[[], None]) -> Iterator[Step]:
-        return stored_steps(self._reader, SessionNames(tally.session_id, tally.names), pause)
 
     def _keep(self, tally: Tally, made: Made) -> None:
         row = examined(tally) | {"judged_by": made.judged_by, "body": "\n".join(as_lines(made.post_mortem))}

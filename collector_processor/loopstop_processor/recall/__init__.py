@@ -12,6 +12,7 @@ from loopstop_processor.recall.known import KnownNames
 from loopstop_processor.recall.open_ends import open_ends
 from loopstop_processor.recall.past import Past
 from loopstop_processor.recall.reading import Ask, pasts
+from loopstop_processor.store.database import brief
 from loopstop_processor.store.reader import Reader
 
 __all__ = ["Ask", "Past", "Recall"]
@@ -101,12 +102,14 @@ class Recall:
         try:
             self.sessions.load(self._reader)
             self.aliases.load(self._reader)
-            self.open_ends.extend(open_ends(self._reader))
         except Unavailable:
             self._is_stale = True
             raise
-        except Exception:
-            logger.exception("The store could not be surveyed.")
+        try:
+            self.open_ends.extend(open_ends(self._reader))
+        except Exception as error:
+            # Trying again would keep every session with an id waiting.
+            logger.error("Conversations with no id will go on as new sessions: %s", brief(error))
 
     def _answer(self) -> None:
         with self._changed:

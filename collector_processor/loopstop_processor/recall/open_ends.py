@@ -1,9 +1,9 @@
 """Where the conversations with no id had got to when the server stopped."""
 
 from loopstop_detection.step import Step
-from loopstop_processor.recall.past import steps_in
 from loopstop_processor.store.extents import Extent
 from loopstop_processor.store.reader import Reader
+from loopstop_processor.store.steps import steps_in
 
 MOST_OPEN_ENDS = Extent(spans=2000, size=64 << 20)
 _MINUTES = 30

@@ -3,16 +3,15 @@
 import math
 from dataclasses import dataclass, field
 
-from loopstop_detection.dialects import read_step
 from loopstop_detection.ordering import GAP_WAIT, ReorderBuffer
 from loopstop_detection.policy import Policy
 from loopstop_detection.replay import distinct
 from loopstop_detection.session import Session
 from loopstop_detection.step import CALLS, Step
-from loopstop_processor.otlp.batch import Batch
 from loopstop_processor.right_of_way import right_of_way
-from loopstop_processor.store.reader import StoredSpan, as_request
+from loopstop_processor.store.reader import StoredSpan
 from loopstop_processor.store.rows import now_ms
+from loopstop_processor.store.steps import steps_in
 
 # A span is acknowledged when it is stored, and may then wait this long to be judged.
 _UNJUDGED_MS = (GAP_WAIT + 1) * 1000
@@ -62,15 +61,6 @@ def replayed(session: str, stored: list[StoredSpan], on_record: set[str], policy
         right_of_way.give_way()
         past.engine.observe(item)
     return past
-
-
-def steps_in(stored: list[StoredSpan]) -> list[Step]:
-    batch, steps = Batch(), []
-    batch.add(as_request(stored))
-    for received in batch.spans:
-        right_of_way.give_way()
-        steps.append(read_step(received.span))
-    return steps
 
 
 def _surely_judged(steps: list[Step], stored: list[StoredSpan]) -> int:

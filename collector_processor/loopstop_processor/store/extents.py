@@ -1,7 +1,7 @@
 """Bounding how much of a session is read back, since a runaway's spans may be more than memory holds."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -36,7 +36,7 @@ def extents(reader: Reader, names: Iterable[str]) -> dict[str, Extent]:
     return {name: Extent(spans, size) for name, spans, size in reader.among(query, names)}
 
 
-def latest(reader: Reader, names: list[str], limit: Extent) -> tuple[list[StoredSpan], bool]:
+def latest(reader: Reader, names: list[str], limit: Extent) -> tuple[Iterator[StoredSpan], bool]:
     """As many of the last spans under these names as fit, and one at least. Also says if they are all."""
     sizes = sorted(reader.among(_SIZES, names, most=limit.spans + 1), reverse=True)
     fitting = bisect_right(list(accumulate(size for _, size in sizes[: limit.spans])), limit.size) or 1

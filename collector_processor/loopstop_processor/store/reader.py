@@ -57,6 +57,22 @@ def as_request(spans: Iterable[StoredSpan]) -> ExportTraceServiceRequest:
     return request
 
 
+def in_parts(spans: Iterable[StoredSpan]) -> Iterator[ExportTraceServiceRequest]:
+    """Each span once, a few megabytes at a time."""
+    part: list[StoredSpan] = []
+    size, seen = 0, set[tuple[str, str]]()
+    for span in spans:
+        if (span.trace_id, span.span_id) not in seen:
+            seen.add((span.trace_id, span.span_id))
+            part.append(span)
+            size += len(span.body)
+        if size >= _PART_BYTES:
+            yield as_request(part)
+            part, size = [], 0
+    if part:
+        yield as_request(part)
+
+
 class Reader:
     def __init__(self, clients: Clients, recalling: bool = False) -> None:
         """Sessions come back on a client of their own, so that they wait behind nobody's query."""
@@ -73,29 +89,15 @@ class Reader:
 
     def spans_in_parts(self, session: SessionNames) -> Iterator[ExportTraceServiceRequest]:
         """The same, put together a few megabytes at a time. Only the first part needs the store."""
-        part: list[StoredSpan] = []
-        size, seen = 0, set[tuple[str, str]]()
-        for span in self._each_span(session.every):
-            if (span.trace_id, span.span_id) not in seen:
-                seen.add((span.trace_id, span.span_id))
-                part.append(span)
-                size += len(span.body)
-            if size >= _PART_BYTES:
-                yield as_request(part)
-                part, size = [], 0
-        if part:
-            yield as_request(part)
+        yield from in_parts(self.stored_spans(session.every))
 
-    def stored_spans(self, names: Iterable[str]) -> list[StoredSpan]:
-        """All under these names, with their copies."""
-        return list(self._each_span(names))
-
-    def _each_span(self, names: Iterable[str]) -> Iterator[StoredSpan]:
+    def stored_spans(self, names: Iterable[str]) -> Iterator[StoredSpan]:
+        """All under these names, with their copies. Each is put together when it is taken."""
         rows = self.among(_SPANS, names, _BINARY)
         contents = self.among(_CHUNKS, {row[0] for row in rows if row[-1]}, ("id", "content"))
         return _whole(rows, {chunk: content for _, chunk, content in contents})
 
-    def some_spans(self, names: Iterable[str], condition: str, **values: Any) -> list[StoredSpan]:
+    def some_spans(self, names: Iterable[str], condition: str, **values: Any) -> Iterator[StoredSpan]:
         """Those that also meet this SQL. No other span's chunks are read."""
         rows = self.among(f"{_SPANS} AND {condition}", names, _BINARY, **values)
         wanted = {(row[0], chunk) for row in rows for chunk in chunks.ids_in(row[-1])}
@@ -104,7 +106,7 @@ class Reader:
             contents |= {chunk: content for _, chunk, content in found}
             listed = ((name, chunks.listed_in(chunk, content)) for name, chunk, content in found)
             wanted = {(name, chunk) for name, ids in listed for chunk in ids if chunk not in contents}
-        return list(_whole(rows, contents))
+        return _whole(rows, contents)
 
     def _chunks(self, wanted: list[tuple[str, bytes]]) -> list[Any]:
         query = _CHUNKS + " AND id IN arrayMap(id -> toFixedString(unhex(id), 16), {ids:Array(String)})"
