@@ -163,7 +163,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             quotas.routes(),
             transfers.routes(reader, Importer(reader, writer), orders, pipeline),
             policies.routes(policy_book, pipeline.roster, control_threads),
-            upkeep.routes(keeper, clients, control_file),
+            upkeep.routes(keeper, clients, control_file, stopping),
             bulletin.routes(notices),
             monitoring.routes(orders, pipeline, push, writer, policy_book, control_threads),
             queries.routes(reader, history, orders, pipeline),
@@ -184,6 +184,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         draining = asyncio.create_task(stopping.wait())
         # Push streams never end by themselves, and would hold the drain open.
         draining.add_done_callback(lambda _: push.close())
+        draining.add_done_callback(lambda _: writer.drain())
         stack.callback(asyncio.create_task(collect_garbage_rarely()).cancel)
         await http_server.serve([listener])
 

@@ -1,4 +1,4 @@
-"""Where orders live. Every change is on disk, in SQLite, before anyone is told of it."""
+"""Where orders live. Every change is on disk before anyone is told of it, unless the disk is full."""
 
 import json
 import secrets
@@ -15,9 +15,9 @@ from loopstop_detection.findings import Action, Finding
 from loopstop_detection.matches import Match, Subject
 from loopstop_detection.orders import DETECTOR_ORDER_SECONDS, Effect, Order, StandingOrders, pause_for
 from loopstop_detection.presence import Acknowledgement
-from loopstop_processor import audit
 from loopstop_processor.control_file import ControlFile
-from loopstop_processor.journal import Journal, Sequel
+from loopstop_processor.journal import Journal
+from loopstop_processor.order_log import OrderLog
 
 # The change, the order, and who made the change.
 Listener = Callable[[Literal["order", "release"], Order, str], None]
@@ -72,6 +72,7 @@ _KEEP = """
 class OrderRecord(Order):
     state: Literal["standing", "released", "expired"]
     released_at: AwareDatetime | None
+    is_saved: bool = Field(True, description="False while the disk is full, when a restart would lose it.")
     acknowledgements: list[Acknowledged] = Field(description="`received` confirms no stop.")
     outstanding: list[Outstanding] = Field([], description="What had not answered a second after the order.")
 
@@ -81,14 +82,6 @@ class Issued:
     order: Order
     # The order of the same breaker or budget whose place it takes.
     replaces: str = ""
-
-
-@dataclass(frozen=True)
-class Released:
-    order_id: str
-    author: str
-    reason: str
-    at: datetime
 
 
 @dataclass(frozen=True)
@@ -102,9 +95,8 @@ class OrderBook:
 
     def __init__(self, file: ControlFile, journal: Journal | None = None) -> None:
         self.file, self.journal = file, journal or Journal(file)
-        self.journal.handle(Issued, self._on_issued)
-        self.journal.handle(Released, self._on_released)
         self.journal.handle(Heard, _on_heard)
+        self.log = OrderLog()
         self._memory_lock = threading.Lock()
         self._standing = StandingOrders()
         self._listeners: list[Listener] = []
@@ -128,12 +120,8 @@ class OrderBook:
 
     def order(self, order_id: str) -> Order | None:
         with self.file.held() as db:
-            if order := _order(db, order_id):
-                return order
-        # Another node may have given it a moment ago.
-        self.journal.catch_up()
-        with self.file.held() as db:
-            return _order(db, order_id)
+            entry = self.log.find(db, order_id)
+        return entry.order if entry else None
 
     def reaching(self, subject: Subject) -> list[Order]:
         with self._memory_lock:
@@ -189,7 +177,17 @@ class OrderBook:
 
     def release(self, order_id: str, author: str, reason: str = "") -> None:
         """Lift an order, which for a pause is to approve it. Doing so again changes nothing."""
-        self.journal.commit(Released(order_id, author, reason, _now()))
+        with self.file.held() as db:
+            if (entry := self.log.find(db, order_id)) is None or entry.released_at:
+                return
+            self.log.release(db, entry.order, author, reason)
+            self._take_up("release", entry.order, author)
+
+    def catch_up(self) -> None:
+        """Save what the disk had no room for, if it has now."""
+        if self.log.backlog:
+            with self.file.held() as db:
+                self.log.catch_up(db)
 
     def reword(self, order_ids: set[str], reason: str) -> None:
         """Those of these orders that stand take the reason that the file has been given for them."""
@@ -239,52 +237,40 @@ class OrderBook:
             (full,) = db.execute(query, (json.dumps(list(order_ids)), MOST_REFUSALS - 1)).fetchone()
         return set(json.loads(full))
 
-    def _keep(self, rows: list[tuple[str, str, str, str, str, str, int, bool]]) -> None:
+    def _keep(self, rows: Sequence[tuple[str, str, str, str, str, str, int, bool]]) -> None:
         if rows:
-            self.journal.commit(Heard(rows))
+            self.journal.commit(Heard(list(rows)))
 
     def _enter(self, issued: Issued) -> Order:
         order = issued.order
-        self.journal.commit(issued, patient=order.finding is not None)
+        self._give(issued)
         # Listing the orders drops those that have expired, and nobody else may ever list them.
         if (order.created_at - self._swept_at).total_seconds() > _SWEEP_SECONDS:
             self._swept_at = order.created_at
             self.standing()
         return order
 
-    def _on_issued(self, db: sqlite3.Connection, issued: Issued) -> Sequel:
+    def _give(self, issued: Issued) -> None:
         """A pause that has been given before is not given again, so an approval holds."""
-        order = issued.order
-        row = (order.id, order.match.session, order.model_dump_json())
-        if not db.execute("INSERT OR IGNORE INTO orders VALUES (?, ?, ?, NULL)", row).rowcount:
-            return None
-        audit.write(db, order.effect, order.author, order.reason, order.id, at=order.created_at)
-        return lambda: self._take_up("order", order, order.author)
-
-    def _on_released(self, db: sqlite3.Connection, lifted: Released) -> Sequel:
-        changed = db.execute(
-            "UPDATE orders SET released_at = ? WHERE id = ? AND released_at IS NULL",
-            (lifted.at.isoformat(), lifted.order_id),
-        ).rowcount
-        if not changed or not (order := _order(db, lifted.order_id)):
-            return None
-        action = "approve" if order.effect == "pause" else "release"
-        audit.write(db, action, lifted.author, lifted.reason, order.id, at=lifted.at)
-        return lambda: self._take_up("release", order, lifted.author)
+        with self.file.held() as db:
+            if not self.log.find(db, issued.order.id):
+                self.log.enter(db, issued.order)
+                self._take_up("order", issued.order, issued.order.author)
 
     def _record(self, order_id: str) -> OrderRecord | None:
         # The file is held for the reading alone, so that a long list keeps no new order waiting.
         with self.file.held() as db:
-            row = db.execute("SELECT body, released_at FROM orders WHERE id = ?", (order_id,)).fetchone()
+            entry = self.log.find(db, order_id)
             (heard,) = db.execute(_ACKNOWLEDGED_AS_JSON, (order_id, False)).fetchone()
             (outstanding,) = db.execute(_ACKNOWLEDGED_AS_JSON, (order_id, True)).fetchone()
-        if row is None:
+        if entry is None:
             return None
-        order = Order.model_validate_json(row["body"])
+        order = entry.order
         return OrderRecord(
             **dict(order),
-            state="released" if row["released_at"] else "standing" if order.stands(_now()) else "expired",
-            released_at=row["released_at"],
+            state="released" if entry.released_at else "standing" if order.stands(_now()) else "expired",
+            released_at=entry.released_at,
+            is_saved=entry.is_saved,
             acknowledgements=_ACKNOWLEDGED.validate_json(heard),
             outstanding=_OUTSTANDING.validate_json(outstanding),
         )
@@ -303,11 +289,6 @@ def _on_heard(db: sqlite3.Connection, heard: Heard) -> None:
     # One statement, as in reading them: between rows, other threads would run while the file is held.
     statement = _KEEP.format(rows=", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(heard.rows)))
     db.execute(statement, [value for row in heard.rows for value in row])
-
-
-def _order(db: sqlite3.Connection, order_id: str) -> Order | None:
-    row = db.execute("SELECT body FROM orders WHERE id = ?", (order_id,)).fetchone()
-    return Order.model_validate_json(row["body"]) if row else None
 
 
 def _now() -> datetime:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from loopstop_detection.orders import Order
 from loopstop_detection.policy import parse_policy
 from loopstop_detection.text import digest
+from loopstop_processor import audit
 from loopstop_processor.cluster.journal import SharedJournal, TooLong
 from loopstop_processor.journal import Sequel
 from loopstop_processor.order_book import Heard, Issued, OrderBook
@@ -26,6 +27,14 @@ _AUDIT_ONCE = """
     INSERT INTO audit SELECT :0, :1, :2, :3, :4, :5
     WHERE NOT EXISTS (SELECT 1 FROM audit WHERE at = :0 AND action = :1 AND order_id = :2)
 """
+
+
+@dataclass(frozen=True)
+class Released:
+    order_id: str
+    author: str
+    reason: str
+    at: datetime
 
 
 @dataclass(frozen=True)
@@ -52,8 +61,20 @@ class SharedOrderBook(OrderBook):
         self._shared = journal
         with self.file.held() as db:
             db.executescript(_TABLES)
+        journal.handle(Issued, self._on_issued)
+        journal.handle(Released, self._on_released)
         journal.handle(EarlierOrders, self._on_earlier_orders)
         journal.handle(EarlierAudit, _on_earlier_audit)
+
+    def order(self, order_id: str) -> Order | None:
+        if order := super().order(order_id):
+            return order
+        # Another node may have given it a moment ago.
+        self.journal.catch_up()
+        return super().order(order_id)
+
+    def release(self, order_id: str, author: str, reason: str = "") -> None:
+        self.journal.commit(Released(order_id, author, reason, datetime.now(UTC)))
 
     def hand_over(self) -> None:
         """Give the cluster what this file holds. Doing so twice changes nothing. Raises Unavailable."""
@@ -80,16 +101,32 @@ class SharedOrderBook(OrderBook):
             kept = db.execute(_FOR_CAUSE, (_cause(order),)).fetchone()
         return Order.model_validate_json(kept["body"]) if kept else order
 
+    def _give(self, issued: Issued) -> None:
+        self.journal.commit(issued, patient=issued.order.finding is not None)
+
     def _on_issued(self, db: sqlite3.Connection, issued: Issued) -> Sequel:
         order = issued.order
-        if order.detector is None:
-            return super()._on_issued(db, issued)
-        if (kept := db.execute(_FOR_CAUSE, (_cause(order),)).fetchone()) and not kept["released_at"]:
-            rival = Order.model_validate_json(kept["body"])
-            if rival.id != issued.replaces and rival.stands(order.created_at):
-                return None
-        db.execute("INSERT OR REPLACE INTO cluster_causes VALUES (?, ?)", (_cause(order), order.id))
-        return super()._on_issued(db, issued)
+        if order.detector is not None:
+            if (kept := db.execute(_FOR_CAUSE, (_cause(order),)).fetchone()) and not kept["released_at"]:
+                rival = Order.model_validate_json(kept["body"])
+                if rival.id != issued.replaces and rival.stands(order.created_at):
+                    return None
+            db.execute("INSERT OR REPLACE INTO cluster_causes VALUES (?, ?)", (_cause(order), order.id))
+        row = (order.id, order.match.session, order.model_dump_json())
+        # A pause that has been given before is not given again, so an approval holds.
+        if not db.execute("INSERT OR IGNORE INTO orders VALUES (?, ?, ?, NULL)", row).rowcount:
+            return None
+        audit.write(db, order.effect, order.author, order.reason, order.id, at=order.created_at)
+        return lambda: self._take_up("order", order, order.author)
+
+    def _on_released(self, db: sqlite3.Connection, lifted: Released) -> Sequel:
+        if (entry := self.log.find(db, lifted.order_id)) is None or entry.released_at:
+            return None
+        order = entry.order
+        db.execute("UPDATE orders SET released_at = ? WHERE id = ?", (lifted.at.isoformat(), order.id))
+        action = "approve" if order.effect == "pause" else "release"
+        audit.write(db, action, lifted.author, lifted.reason, order.id, at=lifted.at)
+        return lambda: self._take_up("release", order, lifted.author)
 
     def _on_earlier_orders(self, db: sqlite3.Connection, earlier: EarlierOrders) -> Sequel:
         given, lifted = [], []
