@@ -81,15 +81,15 @@ class Feed:
             if reply := self._parked.pop(place, None):
                 await self._say(reply, Msg.Ack.Nak)
 
-    async def stop(self, seconds: float) -> list[int]:
-        """Wait so long for those in hand. Returns the keys of steps that were judged and not stored."""
+    async def stop(self, seconds: float) -> list[list[int]]:
+        """Wait so long for those in hand. Returns the `keys` of each delivery that is not stored."""
         give_up_at = time.monotonic() + seconds
         # The client swallows a cancellation that finds it writing.
         while self._task.cancel():
             await asyncio.wait([self._task], timeout=RETRY_SECONDS)
         while self._in_hand and time.monotonic() < give_up_at:  # noqa: ASYNC110
             await asyncio.sleep(_NO_ROOM_SECONDS)
-        return [key for keys in self._unstored.values() for key in keys]
+        return list(self._unstored.values())
 
     async def _run(self) -> None:
         client = self._connection.client

@@ -41,7 +41,7 @@ class Table:
 
 
 class Leases:
-    """A holder that was frozen learns of its loss a round late, so a job must bear a moment's overlap."""
+    """A job must bear a round's overlap: NATS 2.9 can accept both of two writes that race."""
 
     def __init__(self, connection: Connection) -> None:
         """Joins the cluster. Raises CannotStart."""
@@ -52,6 +52,7 @@ class Leases:
         self._tables = connection.bucket("leases")
         self._pulses = connection.bucket("pulses", max_age=3600)
         self._listeners: list[Callable[[], None]] = []
+        self._changing = asyncio.Lock()
         self._confirmed_at = -LEASE_SECONDS
         # A neighbour's latest pulse, and when it was first seen.
         self._watched: dict[str, tuple[int, float]] = {}
@@ -140,6 +141,10 @@ class Leases:
             await self._change(lambda table: table.strike_off(node))
 
     async def _change(self, edit: Callable[[Table], None]) -> None:
+        async with self._changing:
+            self.table = await self._changed(edit)
+
+    async def _changed(self, edit: Callable[[Table], None]) -> Table:
         while True:
             try:
                 entry = await self._tables.get(_TABLE)
@@ -154,6 +159,4 @@ class Leases:
                     table.revision = await self._tables.update(_TABLE, after, last=revision)
                 except KeyWrongLastSequenceError:
                     continue
-            if table.revision >= self.table.revision or not revision:
-                self.table = table
-            return
+            return table

@@ -24,7 +24,7 @@ _WORKER = "worker."
 class Holder(Taker, Protocol):
     def gain(self, partitions: set[int]) -> None: ...
 
-    def lose(self, partitions: set[int], unstored: list[int], is_orderly: bool) -> None: ...
+    def lose(self, partitions: set[int], unstored: list[list[int]], is_orderly: bool) -> None: ...
 
 
 class Shares:
@@ -96,11 +96,11 @@ class Shares:
         self._leases.release(*map(lease_of, partitions), *other_leases)
 
     def _drop(self, partitions: set[int], is_orderly: bool) -> None:
-        async def stop() -> list[list[int]]:
+        async def stop() -> list[list[list[int]]]:
             seconds = _HAND_OVER_SECONDS if is_orderly else 0
             return await asyncio.gather(*(self.feeds[one].stop(seconds) for one in partitions))
 
-        unstored = [key for keys in self._connection.spawn(stop()).result() for key in keys]
+        unstored = [keys for of_a_feed in self._connection.spawn(stop()).result() for keys in of_a_feed]
         self.feeds = {one: feed for one, feed in self.feeds.items() if one not in partitions}
         self._holder.lose(partitions, unstored, is_orderly)
 

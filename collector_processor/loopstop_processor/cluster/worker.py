@@ -122,11 +122,11 @@ class Worker(Pipeline):
         self._recall.survey()
         self._exports.put(lambda: self._live.held.update(partitions))
 
-    def lose(self, partitions: set[int], unstored: list[int], is_orderly: bool) -> None:
+    def lose(self, partitions: set[int], unstored: list[list[int]], is_orderly: bool) -> None:
         told: Future[None] = Future()
 
         def between_messages() -> None:
-            self._live.give_up(partitions, unstored, is_orderly)
+            self._live.give_up(partitions, [key for keys in unstored for key in keys], is_orderly)
             _when_all(self._see_off(), lambda _: told.set_result(None))
 
         self._exports.put(between_messages)
@@ -178,6 +178,8 @@ class Worker(Pipeline):
             live.name(trace, session)
             if (home := self._routes.pop(trace, delivery.partition)) not in live.held:
                 onward[home].names.append((trace, session))
+        # A full queue takes nothing more, and empties only if this is acknowledged.
+        keeps_all = delivery.is_retry and self._outbox.failing
         rows, own, steps, homes = Rows(), [], [], []
         for addressed in right_of_way.giving_way(parcel.spans):
             step = read_step(addressed.received.span)
@@ -192,8 +194,7 @@ class Worker(Pipeline):
                 homes.append(None if session else home)
                 continue
             onward[home].spans.append(Addressed(addressed.received, session, home))
-            if delivery.is_retry:
-                # A full queue takes nothing more, and empties only if this is acknowledged.
+            if keeps_all:
                 rows.add_span(session or step.trace_id, addressed.received, step)
             elif session and not step.session:
                 live.note_passing(step)
@@ -206,7 +207,7 @@ class Worker(Pipeline):
         forwarded = [self._outbox.send(onward)] if onward else []
         stored = self._store_later()
         self._judge_and_store(rows, stored.set_result)
-        return [stored] if delivery.is_retry else [stored, *forwarded]
+        return [stored] if keeps_all else [stored, *forwarded]
 
     def _route(self, step: Step, addressed: Addressed, partition: int) -> int:
         """The first call of a trace settles where all of it goes."""
