@@ -20,6 +20,7 @@ import lz4.frame
 
 from loopstop_processor.store import embedded
 
+HTTP_MAX_FIELD_VALUE_SIZE = 128 << 10
 CREDENTIALS = "loopstop:secret"
 
 
@@ -60,12 +61,25 @@ class Front(BaseHTTPRequestHandler):
             return False
 
     def run(self, text, parameters):
+        if self.headers.get_content_type() == "multipart/form-data":
+            fields = self.form(text)
+            text = fields.pop("query")
+            parameters = parameters | {key.removeprefix("param_"): v.decode() for key, v in fields.items()}
         if insert := re.match(rb"(INSERT INTO .*?) (FORMAT (?:Native|TabSeparated))\n?", text):
             self.server.upload.write_bytes(text[insert.end() :])
             text = insert.group(1) + f" FROM INFILE '{self.server.upload}' ".encode() + insert.group(2)
         wanted = re.search(rb"FORMAT (\w+)\s*$", text)
         output = wanted.group(1).decode() if wanted else "TabSeparated"
         return self.server.engine.query(text.decode(), output, params=parameters).bytes()
+
+    def form(self, body):
+        """The driver sends long parameters this way."""
+        parts = body.split(b"--" + self.headers.get_boundary().encode())[1:-1]
+        named = (re.fullmatch(rb'.*? name="(\w+)".*?\r\n\r\n(.*)\r\n', part, re.DOTALL) for part in parts)
+        fields = {found[1].decode(): found[2] for found in named}
+        if max(map(len, fields.values())) > HTTP_MAX_FIELD_VALUE_SIZE:
+            raise RuntimeError("Poco::Exception. Code: 1000. HTML Form Exception: Field value too long")
+        return fields
 
     def body(self):
         if "Content-Length" in self.headers:

@@ -69,6 +69,16 @@ def own_server(tmp_path):
             running.stop()
 
 
+@pytest.fixture(scope="session", params=["embedded", "http"])
+def new_database(request, tmp_path_factory):
+    """Gives an empty database for a block: in this process, and then on a server."""
+    # Frameworks' environments have no ClickHouse.
+    from tests import databases
+
+    with databases.source(request.param, tmp_path_factory) as new:
+        yield new
+
+
 @pytest.fixture
 def session_id():
     return f"session-{secrets.token_hex(4)}"

@@ -16,7 +16,6 @@ from loopstop_processor.otlp.batch import from_protobuf
 from loopstop_processor.recall import Recall, homecoming, reading
 from loopstop_processor.recall.known import KnownNames
 from loopstop_processor.store.clients import Clients
-from loopstop_processor.store.database import Database
 from loopstop_processor.store.extents import Extent
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.rows import Rows
@@ -94,9 +93,12 @@ class Worker:
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    database = Database(tmp_path_factory.mktemp("recall"))
-    with closing(Clients(database)) as clients, closing(Writer(clients)) as writer:
+def store(new_database):
+    with (
+        new_database() as database,
+        closing(Clients(database)) as clients,
+        closing(Writer(clients)) as writer,
+    ):
         yield clients, writer
 
 

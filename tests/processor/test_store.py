@@ -13,7 +13,6 @@ from loopstop_processor.history.tallies import tallies
 from loopstop_processor.otlp.batch import from_protobuf
 from loopstop_processor.store import chunks, embedded
 from loopstop_processor.store.clients import Clients
-from loopstop_processor.store.database import Database
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.rows import Rows
 from loopstop_processor.store.writer import Writer
@@ -46,8 +45,8 @@ class Store:
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    with closing(Store(Database(tmp_path_factory.mktemp("a folder's name")))) as opened:
+def store(new_database):
+    with new_database() as database, closing(Store(database)) as opened:
         yield opened
 
 

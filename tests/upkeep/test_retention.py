@@ -4,7 +4,6 @@ from contextlib import closing
 import pytest
 
 from loopstop_processor.history.postmortems import LONG_SPANS
-from loopstop_processor.store.database import Database
 from loopstop_processor.upkeep import purge, retention
 from loopstop_processor.upkeep.retention import EXPIRIES, Retention
 from tests.history.archive import Archive, looping, working
@@ -16,8 +15,8 @@ TABLES = "SELECT name FROM system.tables WHERE database = currentDatabase() AND 
 
 
 @pytest.fixture
-def archive(tmp_path):
-    with closing(Archive(Database(tmp_path))) as opened:
+def archive(new_database):
+    with new_database() as database, closing(Archive(database)) as opened:
         yield opened
 
 

@@ -20,6 +20,14 @@ _DEFAULT_NAME = "loopstop"
 _SCHEMES = ("http", "https", "clickhouse", "clickhousedb", "chdb")
 # ClickHouse's codes for a read-only account, a refused user, password or address, and a missing grant.
 _REFUSALS = (164, 192, 193, 194, 195, 497, 516)
+# A query that is at work reports its progress. The driver would wait five minutes on a dead connection.
+_SILENCE_SECONDS = 60
+_ON_A_SERVER = {
+    # Whatever the account's profile says: an export is answered, and leaves the queue, once it is stored.
+    "wait_for_async_insert": 1,
+    # A replica that is down takes up a change of the tables when it returns.
+    "distributed_ddl_output_mode": "none_only_active",
+}
 
 
 @dataclass(frozen=True)
@@ -102,6 +110,8 @@ class Database:
             database=name,
             secure=self.dsn.startswith("https:"),
             autogenerate_session_id=False,
+            send_receive_timeout=_SILENCE_SECONDS,
+            settings=dict(_ON_A_SERVER),
         )
 
 

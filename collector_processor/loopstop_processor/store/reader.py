@@ -15,8 +15,9 @@ from loopstop_processor.store import chunks
 from loopstop_processor.store.clients import Clients
 from loopstop_processor.store.database import brief
 
-# Over HTTP, parameters travel in the URL.
 _NAMES_PER_QUERY = 1000
+# A server takes 128 KiB in one parameter, and quoting can double a name.
+_NAME_BYTES_PER_QUERY = 60_000
 _PART_BYTES = 4 << 20
 _SPANS = """
     SELECT session_id, trace_id, span_id, token, toUnixTimestamp64Milli(received_at),
@@ -170,12 +171,7 @@ class Reader:
         return sessions
 
     def among(self, query: str, names: Iterable[str], binary: Sequence[str] = (), **more: Any) -> list[Any]:
-        listed = list(names)
-        return [
-            row
-            for start in range(0, len(listed), _NAMES_PER_QUERY)
-            for row in self.query(query, {"names": listed[start : start + _NAMES_PER_QUERY]} | more, binary)
-        ]
+        return [row for some in _portions(names) for row in self.query(query, {"names": some} | more, binary)]
 
     def query(self, query: str, parameters: dict[str, Any], binary: Sequence[str] = ()) -> Sequence[Any]:
         try:
@@ -192,6 +188,19 @@ class Reader:
             self._client().insert(table, [list(row.values()) for row in rows], list(rows[0]))
         except ClickHouseError as error:
             raise Unavailable(f"the store cannot be written: {brief(error)}") from error
+
+
+def _portions(names: Iterable[str]) -> Iterator[list[str]]:
+    some, size = list[str](), 0
+    for name in names:
+        length = len(name.encode(errors="replace")) + 2
+        if some and (len(some) == _NAMES_PER_QUERY or size + length > _NAME_BYTES_PER_QUERY):
+            yield some
+            some, size = [], 0
+        some.append(name)
+        size += length
+    if some:
+        yield some
 
 
 def _whole(rows: list[Any], contents: dict[bytes, bytes]) -> Iterator[StoredSpan]:

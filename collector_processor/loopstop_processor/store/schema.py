@@ -31,16 +31,33 @@ def version_of(client: Client) -> int:
     return int(client.query("SELECT max(number) FROM migrations").result_rows[0][0])
 
 
+def is_replicated(client: Client) -> bool:
+    return bool(
+        client.command("SELECT engine FROM system.databases WHERE name = currentDatabase()") == "Replicated"
+    )
+
+
+def for_replicas(statement: str) -> str:
+    """A Replicated database copies the tables' definitions. Only these engines copy their rows."""
+    return re.sub(r"\bENGINE = (?=\w*MergeTree\b)", "ENGINE = Replicated", statement)
+
+
 def migrate(client: Client, to: int = LATEST) -> None:
     check(applied := version_of(client))
+    has_replicas = applied < to and is_replicated(client)
+
+    def run(statement: str) -> None:
+        client.command(for_replicas(statement) if has_replicas else statement)
+
     if not applied:
-        client.command(
+        run(
             "CREATE TABLE IF NOT EXISTS migrations (number UInt32, applied_at DateTime DEFAULT now()) "
             "ENGINE = MergeTree ORDER BY number"
         )
-    # ClickHouse has no transactions, so every statement must be safe to run again after a crash.
+    # ClickHouse has no transactions, so every statement must be safe to run again: after a crash, and by
+    # another node that started at the same time and is by now several migrations behind.
     for number, file in enumerate(_FILES[applied:to], start=applied + 1):
         script = re.sub(r"(?m)^--.*\n", "", file.read_text(encoding="utf-8"))
         for statement in filter(str.strip, script.split(";\n")):
-            client.command(statement)
+            run(statement)
         client.insert("migrations", [[number]], column_names=["number"])
