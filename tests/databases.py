@@ -32,6 +32,9 @@ def _on(server, folders):
     name = f"loopstop_test_{secrets.token_hex(6)}"
     database = Database(folders.getbasetemp(), urlsplit(server)._replace(path=f"/{name}").geturl())
     try:
+        # On a busy machine this takes longer than `Clients` waits.
+        for client in database.open():
+            client.close()
         yield database
     finally:
         with database.create() as client:
