@@ -184,7 +184,7 @@ def test_a_query_that_needs_too_much_memory_fails_alone_and_says_so(store, sessi
     assert len(store.spans(session_id)) == 1
 
 
-def test_a_sort_that_is_larger_than_a_querys_memory_goes_on_on_the_disk(store):
+def test_a_sort_that_is_larger_than_a_querys_memory_spills_to_the_disk(store):
     rows = embedded.QUERY_BYTES // 1000 * 5 // 4
     query = f"""
         SELECT count() FROM (

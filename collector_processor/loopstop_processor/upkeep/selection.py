@@ -20,7 +20,14 @@ Name = Annotated[str, Field(min_length=1, max_length=10_000)]
 
 
 class Whose(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(
+        extra="forbid",
+        json_schema_extra={
+            "oneOf": [
+                {"required": [key], "properties": {key: {"type": "string"}}} for key in ("session", "user")
+            ]
+        },
+    )
 
     session: Name | None = Field(default=None, description="Its id, or the id of one of its traces.")
     user: Name | None = Field(default=None, description="Every session with a span of this user, whole.")
