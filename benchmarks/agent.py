@@ -2,17 +2,19 @@
 
     python benchmarks/agent.py [--only cpu|memory] [--seconds 20] [--steps 100000]
 
-The agent is a plain loop on the real `openai` client. A step is a model call and the tool call that it asks
-for, with a result of 1 KB. Loopstop has its defaults, masking included, and a real server whose budgets are
-out of reach. `instrumentor` is OpenTelemetry's own for OpenAI, with content on, the SDK's batching and the
-OTLP exporter, sending to a backend that discards. Each set-up has a process of its own.
+The agent is a plain loop on the real `openai` client, whose tool gives results of 1 KB. Loopstop has its
+defaults, masking included, and a real server whose budgets are out of reach. `instrumentor` is
+OpenTelemetry's own for OpenAI, with content on, the SDK's batching and the OTLP exporter. Its backend
+discards what it gets.
 
-CPU is that of all the process's threads. The scripted model is in another process and takes a second, so each
-step pays for its own exports. `in line` is the part of Loopstop's that the agent's own thread waits for.
+CPU is that of all of a process's threads, for one model call and the tool call that it asks for. Each set-up
+has a process of its own. The scripted model is in another and takes a second, so that no two calls share an
+export. `in line` is the part of Loopstop's that is spent on the agent's own thread.
 
-Memory is the resident set, on Linux. To be quick, the model is a transport inside the real client that
-answers at once, and a request holds only the task and the last turn. The baseline takes a tenth of the steps,
-so any later growth of its own is counted as Loopstop's.
+Memory is the resident set, on Linux. Half of the steps are model calls and half tool calls. `before` has the
+client, SDK, exporter and instrumentor loaded and used. To be quick, the instrumentor is then switched off, a
+request holds only the task and the last turn, and the model is a transport inside the client that answers at
+once. At that pace the `burst` detector is off, and the loop waits whenever 200 KB of spans are queued.
 """
 
 import argparse
@@ -33,14 +35,13 @@ from serving import Meter, Table, prepare, server
 
 from loopstop.testing import Call, Reply, ScriptedModel
 
-_SET_UPS = {"client": [], "instrumentor": ["instrumentor"], "loopstop": ["loopstop"]}
-_SET_UPS["both"] = ["instrumentor", "loopstop"]
+_SET_UPS: tuple[list[str], ...] = ([], ["instrumentor"], ["loopstop"], ["instrumentor", "loopstop"])
 # Turns of history, and whether the reply is streamed.
 _HISTORIES = {"10 turns": (10, False), "200 turns, 260 KB": (200, False), "10 turns, 100 events": (10, True)}
 _BUDGETS = ("steps", "tool_calls", "seconds", "tokens", "dollars", "same_tool")
 # The model has a price of its own, so that the price table stays out of the other figures.
 _POLICY = "".join(f"budgets.run.{name} = {10**12}\n" for name in _BUDGETS)
-_POLICY += f"detectors.burst.calls_per_minute = {10**12}\n"
+_POLICY += 'detectors.burst.action = "off"\n'
 _POLICY += f"prices.{MODEL} = {{ input = 1, output = 1 }}\n"
 
 
@@ -49,8 +50,8 @@ class Agents:
         self.port = port
         self._backend = backend
 
-    def start(self, set_up: str, measure: str, **orders: Any) -> "subprocess.Popen[str]":
-        orders |= {"parts": _SET_UPS[set_up], "backend": self._backend, "measure": measure}
+    def start(self, measure: str, **orders: Any) -> "subprocess.Popen[str]":
+        orders |= {"backend": self._backend, "measure": measure}
         return subprocess.Popen(
             [sys.executable, Path(__file__).with_name("agent_process.py"), json.dumps(orders)],
             env=os.environ | {"LOOPSTOP_URL": f"http://127.0.0.1:{self.port}", "no_proxy": "127.0.0.1"},
@@ -75,7 +76,7 @@ def cpu(agents: Agents, steps: int) -> None:
     for name, (turns, stream) in _HISTORIES.items():
         with ScriptedModel(script) as model:
             orders = {"steps": steps, "turns": turns, "stream": stream, "model": model.url}
-            running = [agents.start(set_up, "cpu", **orders) for set_up in _SET_UPS]
+            running = [agents.start("cpu", parts=parts, **orders) for parts in _SET_UPS]
             client, theirs, ours, both = map(figures, running)
         row = {
             "client": client["ms"],
@@ -89,25 +90,11 @@ def cpu(agents: Agents, steps: int) -> None:
 
 def memory(agents: Agents, steps: int) -> None:
     table, meter = Table(f"MB after {steps:,} steps"), Meter(agents.port)
-    sessions = {"one session": steps, "sessions of 5 steps": 5}
-    running = {
-        name: (
-            agents.start("instrumentor", "memory", steps=steps // 10, session_steps=length),
-            agents.start("both", "memory", steps=steps, session_steps=length),
-        )
-        for name, length in sessions.items()
-    }
-    for name, pair in running.items():
-        theirs, both = map(figures, pair)
-        row = {
-            "with instrumentor": theirs["MB"],
-            "+ Loopstop": both["MB"] - theirs["MB"],
-            "at a tenth": both["MB at a tenth"] - theirs["MB"],
-        }
-        table.add(name, row)
-    print(f"The server got {meter.grown('loopstop_spans_total'):,.0f} spans from Loopstop.")
-    loaded = figures(agents.start("both", "price table"))
-    print(f"The price table adds {loaded['MB']:.1f} MB, and takes {loaded['ms']:.0f} ms once.")
+    sessions = {"one session": steps // 2, "sessions of 5 model calls": 5}
+    running = [agents.start("memory", calls=steps // 2, session_calls=calls) for calls in sessions.values()]
+    for name, agent in zip(sessions, running, strict=True):
+        table.add(name, figures(agent))
+    print(f"The server got {meter.grown('loopstop_spans_total'):,.0f} spans.")
 
 
 class _Discarding(BaseHTTPRequestHandler):

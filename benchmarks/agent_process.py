@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ import openai
 
 MODEL = "scripted"
 _WARM_UP_STEPS = 3
+_WARM_UP_CALLS = 20
+_QUEUED_BYTES = 200_000
 _chance = random.Random(1)
 _WORDS = ["".join(_chance.choices("etaoinshrdlu", k=_chance.randint(2, 9))) for _ in range(5000)]
 
@@ -32,21 +35,23 @@ def result(call_id: str) -> dict[str, Any]:
     return {"role": "tool", "tool_call_id": call_id, "content": words(160)}
 
 
-def set_up(parts: list[str], backend: str) -> None:
-    if "instrumentor" in parts:
-        os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "SPAN_ONLY"
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.instrumentation.genai.openai import OpenAIInstrumentor
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+def instrument(backend: str) -> Any:
+    os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "SPAN_ONLY"
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.instrumentation.genai.openai import OpenAIInstrumentor
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-        provider = TracerProvider()
-        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{backend}/v1/traces")))
-        OpenAIInstrumentor().instrument(tracer_provider=provider)
-    if "loopstop" in parts:
-        import loopstop
+    provider, instrumentor = TracerProvider(), OpenAIInstrumentor()  # type: ignore[no-untyped-call]
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{backend}/v1/traces")))
+    instrumentor.instrument(tracer_provider=provider)
+    return provider, instrumentor
 
-        loopstop.init(service="benchmark")
+
+def start_loopstop() -> None:
+    import loopstop
+
+    loopstop.init(service="benchmark")
 
 
 def conversation(client: openai.OpenAI, turns: int, stream: bool = False) -> Iterator[None]:
@@ -70,7 +75,11 @@ def conversation(client: openai.OpenAI, turns: int, stream: bool = False) -> Ite
         yield
 
 
-def cpu(steps: int, turns: int, stream: bool, model: str) -> dict[str, float]:
+def cpu(backend: str, parts: list[str], steps: int, turns: int, stream: bool, model: str) -> dict[str, float]:
+    if "instrumentor" in parts:
+        instrument(backend)
+    if "loopstop" in parts:
+        start_loopstop()
     loop = conversation(openai.OpenAI(base_url=model, api_key="none"), turns, stream)
     for _ in range(_WARM_UP_STEPS):
         next(loop)
@@ -83,9 +92,11 @@ def cpu(steps: int, turns: int, stream: bool, model: str) -> dict[str, float]:
     }
 
 
-def memory(steps: int, session_steps: int) -> dict[str, float]:
+def memory(backend: str, calls: int, session_calls: int) -> dict[str, float]:
+    made = 0
+
     def answer(_: httpx2.Request) -> httpx2.Response:
-        is_last = (step + 1) % session_steps == 0
+        is_last = made % session_calls == 0
         message = {"role": "assistant", "content": words(50)} if is_last else reply(os.urandom(8).hex())
         choice = {"index": 0, "finish_reason": "stop" if is_last else "tool_calls", "message": message}
         usage = {"prompt_tokens": 500, "completion_tokens": 20}
@@ -93,22 +104,44 @@ def memory(steps: int, session_steps: int) -> dict[str, float]:
 
     http = httpx2.Client(transport=httpx2.MockTransport(answer))
     client = openai.OpenAI(base_url="http://127.0.0.1/v1", api_key="none", http_client=http)
-    figures = {}
-    for step in range(steps):
-        if step % session_steps == 0:
-            loop = conversation(client, turns=0)
-        next(loop, None)
-        if step + 1 in (steps // 10, steps):
-            figures["MB" if step + 1 == steps else "MB at a tenth"] = megabytes()
-    return figures
+
+    def work(count: int) -> Iterator[None]:
+        nonlocal made
+        for made in range(1, count + 1):
+            if (made - 1) % session_calls == 0:
+                loop = conversation(client, turns=0)
+            yield next(loop, None)
+
+    provider, instrumentor = instrument(backend)
+    deque(work(_WARM_UP_CALLS), 0)
+    provider.force_flush()
+    instrumentor.uninstrument()
+    figures = {"before": megabytes()}
+    start_loopstop()
+    marks = {1: "+ at first", calls // 10: "+ at a tenth", calls: "+ at the end"}
+    for _ in work(calls):
+        keep_up()
+        if made in marks:
+            figures[marks[made]] = megabytes() - figures["before"]
+    return figures | price_table()
+
+
+def keep_up() -> None:
+    """With a model this fast, spans would queue for the server as they do only in an outage."""
+    from loopstop._internal import lifecycle
+
+    link = lifecycle.runtime().link
+    assert link
+    while link._spans._bytes > _QUEUED_BYTES:
+        time.sleep(0.005)
 
 
 def price_table() -> dict[str, float]:
-    before, started = megabytes(), time.process_time()
+    before = megabytes()
     import genai_prices
 
     genai_prices.calc_price(genai_prices.Usage(), "gpt-4o", provider_id="openai")
-    return {"ms": (time.process_time() - started) * 1000, "MB": megabytes() - before}
+    return {"price table": megabytes() - before}
 
 
 def megabytes() -> float:
@@ -118,6 +151,5 @@ def megabytes() -> float:
 
 if __name__ == "__main__":
     orders = json.loads(sys.argv[1])
-    set_up(orders.pop("parts"), orders.pop("backend"))
-    measure: Any = {"cpu": cpu, "memory": memory, "price table": price_table}[orders.pop("measure")]
+    measure: Any = {"cpu": cpu, "memory": memory}[orders.pop("measure")]
     print(json.dumps(measure(**orders)))

@@ -6,12 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 from loopstop._internal.privacy import recognition
 from loopstop._internal.signing import sign
+from loopstop_detection.recent import Recent
 from loopstop_detection.seals import MASK
 from loopstop_detection.text import encodable, parse_json
 
 _MAX_NESTING = 8
 _CACHE_BYTES = 1 << 20
 _ENTRY_BYTES = 100
+_HARMLESS_TEXTS = 256
 # Within a string its quotes would be escaped, and no name carries over from one object to the next.
 _NEXT_MESSAGE = '},{"role":'
 
@@ -34,6 +36,8 @@ class Masker:
         # Each model span resends the history. By hash, so that no secret is kept. None is "unchanged".
         self._messages: dict[int, str | None] = {}
         self._cached_bytes = 0
+        # Names come on every span, and a result on its own span and then in the history.
+        self._harmless: Recent[int, None] = Recent(_HARMLESS_TEXTS)
 
     def value(self, name: str, value: object, spared: Collection[str] = ()) -> object:
         """An attribute's value, which may be structured. The `spared` names stay where they stand alone."""
@@ -109,8 +113,13 @@ class Masker:
         return scalar if masked == value else json.dumps(masked, ensure_ascii=encodable(masked) != masked)
 
     def _plain(self, text: str) -> str:
-        places = list(recognition.places(text))
-        places += (found.span() for one in self._patterns for found in one.finditer(text) if found.group())
+        places: list[recognition.Place] = []
+        if (key := hash(text)) not in self._harmless:
+            places += recognition.places(text)
+            places += (at.span() for one in self._patterns for at in one.finditer(text) if at.group())
+        if not places:
+            self._harmless[key] = None
+            return text
         merged: list[list[int]] = []
         for start, end in sorted(places):
             if merged and start < merged[-1][1]:
