@@ -187,7 +187,9 @@ class Judge:
         in_team: Standing,
         run_usage: Usage,
     ) -> Judged:
-        budgets = rules.budgets
+        used = run_usage.share_of(rules.budgets.run)
+        if self._policy.has_session_budgets:
+            used = max(used, self.usage.share_of(rules.budgets.session))
         return Judged(
             step,
             mark,
@@ -203,7 +205,7 @@ class Judge:
             run_usage,
             self.usage,
             self._accounts,
-            max(run_usage.share_of(budgets.run), self.usage.share_of(budgets.session)),
+            used,
         )
 
     def _charged_for(self, step: Step, run: str) -> tuple[Usage, ...]:

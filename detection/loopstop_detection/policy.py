@@ -105,13 +105,11 @@ class Policy(Rules):
     @cached_property
     def guards_in_use(self) -> frozenset[str]:
         """The switches under `guards` that are on for at least some step."""
-        every = [self, *(one for kind in OVERRIDES for one in getattr(self, kind).values())]
-        return frozenset(name for rules in every for name, value in rules.guards if value is True)
+        return frozenset(name for rules in self._every() for name, value in rules.guards if value is True)
 
     @cached_property
     def lowest_limits(self) -> LowestLimits:
-        every = [self, *(one for kind in OVERRIDES for one in getattr(self, kind).values())]
-        tables = [table for rules in every for table in (rules.budgets.run, rules.budgets.session)]
+        tables = [table for rules in self._every() for table in (rules.budgets.run, rules.budgets.session)]
 
         def lowest(*keys: str) -> float:
             limits = (getattr(table, key, None) for table in tables for key in keys)
@@ -120,6 +118,13 @@ class Policy(Rules):
         return LowestLimits(
             lowest("steps", "tool_calls"), lowest("same_tool"), lowest("retries"), lowest("depth")
         )
+
+    @cached_property
+    def has_session_budgets(self) -> bool:
+        return any(limit is not None for rules in self._every() for _, limit in rules.budgets.session)
+
+    def _every(self) -> list[Rules]:
+        return [self, *(one for kind in OVERRIDES for one in getattr(self, kind).values())]
 
     @cached_property
     def _has_overrides(self) -> bool:

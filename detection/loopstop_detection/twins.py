@@ -35,13 +35,14 @@ class Call:
     @classmethod
     def of(cls, step: Step) -> "Call":
         # These never leave the process, so Python's own hash will do. That of "" is 0.
-        call_ids, said = "", step.says or ""
-        for call in step.reply.calls if step.reply else ():
-            call_ids += call.id
-            said += call.spelled()
+        call_ids = ""
         if step.kind is MODEL:
+            said = [says] if (says := step.says) else []
+            for call in step.reply.calls if step.reply else ():
+                call_ids += call.id
+                said.append(call.spelled())
             usage = hash((step.input_tokens, step.output_tokens)) if step.input_tokens else 0
-            signs = (hash(said), usage, step.turn.history.whole if step.turn else 0)
+            signs = (hash(tuple(said)) if said else 0, usage, step.turn.history.whole if step.turn else 0)
         else:
             signs = (hash(step.arguments or ""), hash(step.result or ""), 0)
         return cls(

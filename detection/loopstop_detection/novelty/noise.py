@@ -45,7 +45,11 @@ _LABEL_CLUES = (
     "essai",
     "tentative",
 )
-_TOKEN = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[A-Z]{2,8}-\d{2,12}|[A-Za-z0-9]+", re.ASCII)
+# Plain words are passed over in one go.
+_TOKEN = re.compile(
+    r"(?:[A-Za-z]++(?![0-9-])|[^A-Za-z0-9]++)*+"
+    r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[A-Z]{2,8}-[0-9]{2,12}|[A-Za-z0-9]*)"
+)
 _NAMED_AS_ID = re.compile(r"(?:id|ref|reference|receipt|no\.|n°|#|[号號])[\W_]{0,4}$", re.IGNORECASE)
 _NAMED_AS_NOISE = re.compile(r"(?:req|trace|correlation|nonce|receipt|ray)[\w -]{0,8}\W{0,4}$", re.IGNORECASE)
 # A hash changes with what it stands for, and a cursor with how far the work has come.
@@ -97,16 +101,19 @@ def _without_ids(text: str, expected: bool) -> str:
 def _ids(text: str) -> Iterator[tuple[re.Match[str], str]]:
     """Each id that may be noise, with the text just before it."""
     for found in _TOKEN.finditer(text):
-        if (token := found.group()).isalpha():
+        token, start = found.group(1), found.start(1)
+        is_number = token.isdigit()
+        if token.isalpha() or (len(token) < 6 and not is_number):
             continue
-        label = text[max(0, found.start() - 24) : found.start()]
-        is_id = len(token) >= 8 or _NAMED_AS_ID.search(label) if token.isdigit() else len(token) >= 6
-        if is_id and not _NAMED_AS_CONTENT.search(label):
+        label = text[max(0, start - 24) : start]
+        if is_number and len(token) < 8 and not _NAMED_AS_ID.search(label[-14:]):
+            continue
+        if not _NAMED_AS_CONTENT.search(label):
             yield found, label
 
 
 def _masked(text: str, found: list[re.Match[str]]) -> str:
-    starts, ends = [0, *(one.end() for one in found)], [*(one.start() for one in found), len(text)]
+    starts, ends = [0, *(one.end(1) for one in found)], [*(one.start(1) for one in found), len(text)]
     return _MASK.join(text[start:end] for start, end in zip(starts, ends, strict=True))
 
 
