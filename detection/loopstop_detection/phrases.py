@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from loopstop_detection.novelty.words import folded
+from loopstop_detection.text import holds_any
 
 GO_ROUND_AGAIN = (
     *("reasoning hint", "continue searching", "keep searching", "search again", "repeat the search"),
@@ -64,7 +65,7 @@ COURTESIES = (
 
 def may_say_go_round_again(text: str) -> bool:
     """A quick look at text that is not yet folded. False is sure."""
-    return not text.isascii() or any(map(text.lower().__contains__, _CLUES))
+    return not text.isascii() or holds_any(text.lower(), _CLUES)
 
 
 def found_in(text: str, phrases: Iterable[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from loopstop_detection.findings import Finding, Stop
 from loopstop_detection.guards import UNGUARDED, Guarded
@@ -11,6 +12,9 @@ from loopstop_detection.novelty.results import is_failure, is_not_yet
 from loopstop_detection.seals import Seal
 from loopstop_detection.stamps import Stamp
 from loopstop_detection.text import is_placeholder
+
+if TYPE_CHECKING:
+    from loopstop_detection.twins import Call
 
 _HANDOFF_TOOL = re.compile(r"(?:transfer(?:_back)?|hand_?off)_to_(.+)", re.IGNORECASE)
 
@@ -109,6 +113,8 @@ class Step:
     stop: Stop | None = None
     # The result that `failed` last read, and what it found.
     _read: tuple[str | None, bool] = field(default=(None, False), init=False, repr=False, compare=False)
+    # Of a model call, what `twins.Call.of` made of it.
+    as_call: "Call | None" = field(default=None, init=False, repr=False, compare=False)
 
     @property
     def actor(self) -> str:

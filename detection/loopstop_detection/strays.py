@@ -1,6 +1,7 @@
 """A model client's span that strayed into a trace of its own, away from the framework's span of that call."""
 
 from collections import deque
+from copy import copy
 
 from loopstop_detection.recent import Recent, keep
 from loopstop_detection.step import Step
@@ -33,18 +34,20 @@ class Strays:
             return None
         if only is not None:
             for earlier in [one for one in self._put_off if one[0].process == call.process][-_TAKEN_UP:]:
-                self._wait(earlier)
+                self._wait(*earlier)
         for key in _keys(call):
             for other, other_home in reversed(self._waiting.get(key, ())):
                 for inner, outer, outer_home in ((other, call, home), (call, other, other_home)):
                     if not inner.parent_id and inner.fits_within(outer):
                         other.note_instrumentors(call)
                         return inner.trace_id, outer_home
-        self._wait((call, home))
+        self._wait(call, home)
         return None
 
-    def _wait(self, waiting: tuple[Call, str]) -> None:
-        for key in _keys(waiting[0]):
+    def _wait(self, call: Call, home: str) -> None:
+        # A copy, since pairing changes it and its session has it too.
+        waiting = (copy(call), home)
+        for key in _keys(call):
             self._waiting[key] = [*self._waiting.get(key, ())[-_ALIKE:], waiting]
 
 

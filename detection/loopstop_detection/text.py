@@ -88,6 +88,14 @@ def _is_scrubbed(text: str) -> bool:
     return "[" in text and SCRUBBED in text
 
 
+def holds_any(text: str, clues: tuple[str, ...]) -> bool:
+    # Twice as fast as `any`, on a short text.
+    for clue in clues:  # noqa: SIM110
+        if clue in text:
+            return True
+    return False
+
+
 def encodable(text: str) -> str:
     """The text without lone surrogates, which protobuf, ClickHouse and UTF-8 all refuse."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

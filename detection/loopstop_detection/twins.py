@@ -34,6 +34,8 @@ class Call:
 
     @classmethod
     def of(cls, step: Step) -> "Call":
+        if step.as_call:
+            return step.as_call
         # These never leave the process, so Python's own hash will do. That of "" is 0.
         call_ids = ""
         if step.kind is MODEL:
@@ -45,7 +47,7 @@ class Call:
             signs = (hash(tuple(said)) if said else 0, usage, step.turn.history.whole if step.turn else 0)
         else:
             signs = (hash(step.arguments or ""), hash(step.result or ""), 0)
-        return cls(
+        made = cls(
             step.trace_id,
             step.span_id,
             step.parent_id,
@@ -59,6 +61,8 @@ class Call:
             (hash(step.response_id), hash(step.call_id or call_ids)),
             signs,
         )
+        step.as_call = made if step.kind is MODEL else None
+        return made
 
     def is_child_of(self, outer: "Call") -> bool:
         if (self.trace_id, self.parent_id) != (outer.trace_id, outer.span_id):
@@ -79,10 +83,11 @@ class Call:
         ids, signs = _compared(self.ids, outer.ids), _compared(self.signs, outer.signs)
         return all(ids) and (bool(ids) or any(signs) or not signs)
 
-    def stand_for(self, outer: "Call") -> None:
-        """Take the outer span's place, so that no other claims this one, but a third may wrap both."""
-        self.parent_id, self.trace_id = outer.parent_id, outer.trace_id
-        self.note_instrumentors(outer)
+    def standing_for(self, outer: "Call") -> "Call":
+        """In the outer span's place, so that no other claims this one, but a third may wrap both."""
+        both = replace(self, parent_id=outer.parent_id, trace_id=outer.trace_id)
+        both.note_instrumentors(outer)
+        return both
 
     def note_instrumentors(self, twin: "Call") -> None:
         self.instrumentors = tuple({*self.instrumentors, *twin.instrumentors})
@@ -107,7 +112,7 @@ class Twins:
         # A twin is a child of this span, or is another instrumentor's.
         at = _inner_twin(self._recent, call) if self._several or step.span_id in self._parents else None
         if at is not None:
-            self._recent[at].stand_for(call)
+            self._recent[at] = self._recent[at].standing_for(call)
             self._parents[at] = call.parent_id
             return self._recent[at]
         if len(self._recent) == _CANDIDATES:

@@ -25,9 +25,13 @@ class _Call:
 class _Result:
     failed: bool
     blank: bool
-    # Long, and no failure or acknowledgement: the call was made to get this.
-    answer: bool
+    text: str
     documents: int = 0
+
+    @property
+    def answer(self) -> bool:
+        """Long, and no acknowledgement: the call was made to get this."""
+        return len(self.text) >= _LONG_RESULT and not results.is_acknowledgement(self.text)
 
 
 class Memory:
@@ -84,7 +88,7 @@ class Memory:
             return False
         text, failed = step.result, step.failed
         long = len(text) >= _LONG_RESULT
-        result = _Result(failed, results.is_blank(text), long and not results.is_acknowledgement(text))
+        result = _Result(failed, results.is_blank(text), text)
         call = _Call(step.tool, arguments.fields(step.arguments), _outcome(text, result))
         old = self._heard_before(call, text, result)
         reworded = old and self._asks_the_same(call, result)
@@ -101,7 +105,9 @@ class Memory:
             if isinstance(value, str) and len(value) > 3:
                 unechoed = unechoed.replace(value, "")
         whole = call.outcome if unechoed == text else _outcome(unechoed, result)
-        passages = results.passages(unechoed) if result.answer else []
+        passages = results.passages(unechoed) if len(text) >= _LONG_RESULT else []
+        if passages == [whole] or (passages and not result.answer):
+            passages = []
         result.documents = len(passages)
         heard = whole in self._heard or bool(passages and all(map(self._heard.__contains__, passages)))
         for one in (*passages, whole):
@@ -109,7 +115,7 @@ class Memory:
         return heard
 
     def _asks_the_same(self, call: _Call, result: _Result) -> bool:
-        fruitless = result.failed or result.blank
+        fruitless, is_answer = result.failed or result.blank, result.answer
         for earlier in reversed(self._calls):
             changed = arguments.changed_keys(call.fields, earlier.fields)
             same_outcome = earlier.outcome == call.outcome
@@ -118,12 +124,12 @@ class Memory:
                     return True
                 continue
             real = [key for key in changed if not arguments.is_incidental(key, call.fields, self._sources())]
-            if changed and not real and same_outcome and (fruitless or result.answer):
+            if changed and not real and same_outcome and (fruitless or is_answer):
                 return True
             if len(real) != 1:
                 continue
             new, old = call.fields.get(real[0]), earlier.fields.get(real[0])
-            if result.answer and same_outcome and arguments.is_knob(real[0], new, old, self._sources()):
+            if is_answer and same_outcome and arguments.is_knob(real[0], new, old, self._sources()):
                 return True
             if isinstance(new, str) and isinstance(old, str):
                 verdict = self._says_the_same(real[0], arguments.Change(new, old), result)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from loopstop_detection.novelty.words import words
+from loopstop_detection.text import holds_any
 
 _MASK = "\x00"
 # A result with this many different words is about something else than an id in it.
@@ -76,7 +77,7 @@ def without_noise(text: str, *, receipt: bool = False, failure: bool = False) ->
             lambda run: _MASK if _YEAR.search(run.group()) else run.group(), untimed
         )
     untimed = _TIMING.sub(_MASK, untimed)
-    if not untimed.isascii() or any(map(untimed.lower().__contains__, _LABEL_CLUES)):
+    if not untimed.isascii() or holds_any(untimed.lower(), _LABEL_CLUES):
         untimed = _LABELLED.sub(_MASK, untimed)
     return _without_ids(untimed, receipt or failure) if _DIGIT.search(untimed) else untimed
 

@@ -3,7 +3,7 @@
 import re
 
 from loopstop_detection.novelty.noise import without_noise
-from loopstop_detection.text import digest
+from loopstop_detection.text import digest, holds_any
 
 # Noise is looked for at the ends of a long result. Its middle has to be the same to the letter.
 _EDGE = 1024
@@ -61,7 +61,7 @@ def is_failure(result: str) -> bool:
 def is_blank(result: str) -> bool:
     """Whether this says that nothing was found."""
     opening = result[:_OPENING].lower()
-    if opening.isascii() and not any(map(opening.__contains__, _BLANK_CLUES)):
+    if opening.isascii() and not holds_any(opening, _BLANK_CLUES):
         return result in ("[]", "{}")
     return bool(_BLANK.search(opening))
 
@@ -97,7 +97,10 @@ def gist(result: str, failed: bool, sends: bool | None = None) -> int:
 
 def passages(result: str) -> list[int]:
     """Digests of the long stretches that make up most of a result, as found documents do."""
-    return [digest(piece.strip(_TRIMMINGS)) for piece in _passages(_pieces(result), 0.6 * len(result))]
+    pieces = _pieces(result)
+    if len(pieces) != 1:
+        pieces = _passages(pieces, 0.6 * len(result))
+    return [digest(piece.strip(_TRIMMINGS)) for piece in pieces]
 
 
 def _pieces(result: str) -> list[str]:
