@@ -17,6 +17,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -109,8 +110,8 @@ def spans(steps: int, topic_of: Callable[[int], int]) -> Iterator[Span]:
         yield Span("a" * 32, f"{number:016x}", "b" * 16, "", start_ns, start_ns + 10**9, attributes, {})
 
 
-def decoded(bodies: Iterable[bytes]) -> Iterator[Span]:
-    return (received.span for body in bodies for received in from_protobuf(body).spans)
+def decoded(bodies: Iterable[bytes], most: int | None = None) -> Iterator[Span]:
+    return islice((received.span for body in bodies for received in from_protobuf(body).spans), most)
 
 
 def timed(source: Callable[[], Iterable[Span]]) -> tuple[list[float], Engine]:
@@ -179,13 +180,11 @@ def main() -> None:
     for path in options.paths:
         if not (bodies := [body for body, _ in workload.recorded([path], _BATCH)]):
             parser.error(f"{path} holds no spans")
-        cases[str(path)] = lambda bodies=bodies: decoded(bodies)
+        cases[str(path)] = partial(decoded, bodies)
     for name in () if cases else ("stamped", "unstamped"):
         bodies = workload.healthy(_BATCH, _SESSIONS, stamped=name == "stamped")
         for steps in (_SHORT_SESSION, workload.SESSION_STEPS):
-            cases[f"{name}, {steps} a session"] = lambda bodies=bodies, steps=steps: islice(
-                decoded(bodies), steps * _SESSIONS
-            )
+            cases[f"{name}, {steps} a session"] = partial(decoded, bodies, steps * _SESSIONS)
     many_sessions(cases)
     if not options.paths:
         long_sessions(options.steps)

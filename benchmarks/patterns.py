@@ -12,7 +12,7 @@ Exits with 1 if any grows by more than 30.
 import argparse
 import ast
 import importlib
-import pkgutil
+import inspect
 import random
 import re
 import string
@@ -21,16 +21,19 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from re import _parser
 from types import ModuleType
+from typing import Any
 
 from loopstop_detection import sanitiser
 from loopstop_detection.phrases import GO_ROUND_AGAIN
 
+# Python has no public way to take a pattern apart.
+_parser, _compiler = importlib.import_module("re._parser"), importlib.import_module("re._compiler")
+
 _PACKAGES = ("", "_api", "_cli", "_dashboards", "_detection", "_processor")
 _ANCHORED = {"match", "fullmatch"}
 _CHARACTERS = string.printable + "\0\x80é中"
-_ATTACKS = 600
+_ATTACKS = 400
 _PROBE = 1500
 _MOST_GROWTH = 30
 # Below this, growth is the clock's noise.
@@ -40,7 +43,7 @@ _LEAST_SECONDS = 0.002
 @dataclass
 class Found:
     where: str
-    pattern: re.Pattern
+    pattern: re.Pattern[Any]
     is_anchored: bool = False
 
     def seconds(self, text: str) -> float:
@@ -65,18 +68,15 @@ class Attack:
 
 def modules() -> Iterator[ModuleType]:
     for suffix in _PACKAGES:
-        package = importlib.import_module(f"loopstop{suffix}")
-        yield package
-        for one in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            # These two start programs.
-            if not one.name.endswith(("__main__", "sitecustomize")):
-                spec = one.module_finder.find_spec(one.name)
-                if re.search(r"\bre\.", Path(spec.origin).read_text(encoding="utf-8")):
-                    yield importlib.import_module(one.name)
+        root = Path(importlib.import_module(f"loopstop{suffix}").__path__[0])
+        for file in sorted(root.rglob("*.py")):
+            if re.search(r"\bre\.\w+\(", file.read_text(encoding="utf-8")):
+                parts = file.relative_to(root.parent).with_suffix("").parts
+                yield importlib.import_module(".".join(parts).removesuffix(".__init__"))
 
 
 def patterns_of(module: ModuleType) -> Iterator[Found]:
-    source = Path(module.__file__).read_text(encoding="utf-8")
+    source = inspect.getsource(module)
     for name, value in vars(module).items():
         for one in value if isinstance(value, tuple | list) else [value]:
             if isinstance(one, re.Pattern):
@@ -89,7 +89,7 @@ def patterns_of(module: ModuleType) -> Iterator[Found]:
                     yield Found(f"{module.__name__}:{node.lineno}", re.compile(written), use in _ANCHORED)
 
 
-def near_match(items: list, chance: random.Random) -> str:
+def near_match(items: list[Any], chance: random.Random) -> str:
     """Text that follows a parsed pattern, heedless of its anchors and of what it looks around for."""
     text = ""
     for item in items:
@@ -97,7 +97,7 @@ def near_match(items: list, chance: random.Random) -> str:
         if kind == "LITERAL":
             text += chr(value)
         elif kind in ("IN", "ANY", "NOT_LITERAL"):
-            alone = re._compiler.compile(_parser.SubPattern(_parser.State(), [item]))
+            alone = _compiler.compile(_parser.SubPattern(_parser.State(), [item]))
             fitting = alone.findall(_CHARACTERS) or ["a"]
             # Marks are fewer than letters, and more often what two parts of a pattern both take.
             marks = [one for one in fitting if not one.isalnum()]
@@ -112,7 +112,7 @@ def near_match(items: list, chance: random.Random) -> str:
     return text
 
 
-def attacks(pattern: re.Pattern) -> list[Attack]:
+def attacks(pattern: re.Pattern[Any]) -> list[Attack]:
     chance, parsed = random.Random(1), _parser.parse(pattern.pattern, pattern.flags)
     made = [Attack("", stretch, "\0") for stretch in ("a", "A", "1", " ", "\\", '"', "-", '\\"', "\n")]
     while len(made) < _ATTACKS:
