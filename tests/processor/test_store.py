@@ -175,6 +175,15 @@ def test_a_failed_insert_is_reported_and_its_retry_is_stored_whole(store, sessio
     assert store.spans(f"{session_id}-trace") == spans
 
 
+def test_only_a_stored_span_ends_a_failure(store, session_id):
+    store.client.command("RENAME TABLE spans TO elsewhere")
+    outcomes = [store.write(session_id, request(spans)) is None for spans in (long_run(1), [])]
+    store.client.command("RENAME TABLE elsewhere TO spans")
+    assert (outcomes, store.writer.failing) == ([False, True], True)
+    store.write(session_id, request(long_run(1)))
+    assert not store.writer.failing
+
+
 def test_a_query_that_needs_too_much_memory_fails_alone_and_says_so(store, session_id):
     with pytest.raises(Unavailable, match="memory limit exceeded"):
         store.reader.query(

@@ -126,9 +126,6 @@ class Writer:
             self._failed = True
             self._contexts.clear()
             return Unavailable(f"the spans could not be stored: {brief(error)}")
-        if self._failed:
-            logger.warning("Spans are being stored again.")
-        self._failed = False
         return None
 
     def _commit(self, group: list[Rows]) -> None:
@@ -145,6 +142,9 @@ class Writer:
                 for _ in rows:
                     owed.popleft()
         self._insert("spans", spans)
+        if spans and self._failed:
+            logger.warning("Spans are being stored again.")
+            self._failed = False
 
     def _insert(self, table: str, rows: list[Row]) -> None:
         if not rows:
