@@ -195,8 +195,11 @@ class Gate:
             logger.warning("%s", killed)
 
     def _verdict(self, conversation: Conversation | None) -> AgentKilled | None:
-        subject = self._subject(conversation)
         finding = conversation.session.kill_on(conversation.run) if conversation else None
+        # This is asked at each event of a stream.
+        if not (finding or self._settings.fail_closed or (self._link and self._link.feed.has_orders())):
+            return None
+        subject = self._subject(conversation)
         if conversation and finding and not self.spares(conversation):
             return kill_for(finding)(finding.message, session_id=subject.session, finding=finding)
         for order in self._link.feed.reaching(subject) if self._link else ():

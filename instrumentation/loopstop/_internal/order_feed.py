@@ -68,6 +68,10 @@ class OrderFeed:
     def close(self) -> None:
         self._closed.set()
 
+    def has_orders(self) -> bool:
+        with self._lock:
+            return not self._orders.is_empty()
+
     def reaching(self, subject: Subject) -> list[Order]:
         with self._lock:
             return self._orders.reaching(subject, self._now())

@@ -68,6 +68,14 @@ def follow(call: ModelCall, wire: Format, response: Any) -> None:
     call.began()
 
 
+def _split_after_events(chunk: bytes) -> list[bytes]:
+    if b"\r" in chunk:
+        return _AFTER_AN_EVENT.split(chunk)
+    # Far quicker than the pattern, which looks behind each byte.
+    *events, rest = chunk.split(b"\n\n")
+    return [*(event + b"\n\n" for event in events), rest]
+
+
 async def _close(chunks: Any) -> None:
     # When a stream is abandoned, the event loop closes this and our own generator side by side.
     with suppress(RuntimeError):
@@ -123,7 +131,7 @@ class _Tap:
 
     def _events(self, chunk: bytes) -> Iterator[bytes]:
         """One at a time, so that none is handed on after a kill."""
-        for piece in filter(None, _AFTER_AN_EVENT.split(chunk)):
+        for piece in filter(None, _split_after_events(chunk)):
             if not self._whole:
                 with shielded("reading a stream"):
                     self._whole = self._reading.add(piece)

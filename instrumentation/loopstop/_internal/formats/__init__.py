@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
+import orjson
+
 from loopstop._internal.exchange import Answer, Request
 from loopstop_detection.dialects.attributes import MAPPINGS
 from loopstop_detection.text import parse_json
@@ -27,7 +29,10 @@ class Format(Protocol):
 
 
 def parsed(data: bytes | bytearray) -> Body:
-    body = parse_json(data.decode("utf-8", "replace"))
+    try:
+        body = orjson.loads(data)
+    except orjson.JSONDecodeError:
+        body = parse_json(data.decode("utf-8", "replace"))
     return body if isinstance(body, dict) else {}
 
 

@@ -29,20 +29,26 @@ def read_answer(body: Body) -> Answer:
 
 
 def add_event(body: Body, event: Body) -> bool:
-    body.update({key: event[key] for key in ("id", "model", "usage") if event.get(key)}, streamed=True)
-    (choice,) = body.setdefault("choices", [{"message": {"tool_calls": []}}])
+    for key in ("id", "model", "usage"):
+        if value := event.get(key):
+            body[key] = value
+    if "streamed" not in body:
+        body.update(streamed=True, choices=[{"message": {"tool_calls": []}}])
+    (choice,) = body["choices"]
     for update in records(event.get("choices")):
         if update.get("index"):
             continue
         if update.get("finish_reason"):
             choice["finish_reason"] = update["finish_reason"]
-        delta = record(update.get("delta"))
-        for key in ("content", "refusal"):
-            append(choice["message"], key, delta.get(key))
-        for piece in records(delta.get("tool_calls")):
-            _add_to_call(choice["message"]["tool_calls"], piece)
-        for key, value in record(delta.get("function_call")).items():
-            append(choice["message"].setdefault("function_call", {}), key, value)
+        for key, piece in record(update.get("delta")).items():
+            if key in ("content", "refusal"):
+                append(choice["message"], key, piece)
+            elif key == "tool_calls":
+                for part in records(piece):
+                    _add_to_call(choice["message"]["tool_calls"], part)
+            elif key == "function_call":
+                for field, value in record(piece).items():
+                    append(choice["message"].setdefault("function_call", {}), field, value)
     # Usage may still follow. The stream says when it is over.
     return False
 
