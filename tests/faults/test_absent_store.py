@@ -1,9 +1,13 @@
 import socket
 
+import pytest
+
 from tests.clickhouse_front import CREDENTIALS, clickhouse
 from tests.end_to_end.drill import assert_a_kill_stops_an_agent
 from tests.processes import complaint, eventually, free_port, loopstop
 from tests.traces import Agent, protobuf, stamped
+
+pytestmark = pytest.mark.faults
 
 
 def test_a_clickhouse_server_stores_spans_and_its_absence_stops_neither_detection_nor_orders(
