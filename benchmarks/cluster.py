@@ -5,7 +5,7 @@
 It runs the cluster of the tests on this machine: three NATS nodes, two Loopstop nodes, and the embedded
 ClickHouse behind HTTP. The spans are those of ingest.py. All are sent to the first node, so the second is a
 worker alone, and the door is what the first spends beyond a worker's share. NATS is all three nodes together.
-Figures are microseconds of CPU, with idle upkeep in them, counted until the queue is empty. Linux only.
+Figures are microseconds of CPU, beyond what is spent idle, until the queue is empty. Linux only.
 
 A takeover lasts from the signal until loops in 64 sessions, sent right after it, have all been stopped.
 """
@@ -41,15 +41,24 @@ _LOADS = {
 _LOOPS = 64
 
 
-def costs(cluster: Any, load: Load, seconds: float) -> dict[str, float]:
-    roles = [[node.process] for node in cluster.nodes]
-    roles += [list(cluster.nats.processes.values()), [cluster.clickhouse.process]]
+def idle(cluster: Any, seconds: float) -> list[float]:
+    """Each role's microseconds a second."""
+    before = _microseconds(cluster)
+    time.sleep(seconds)
+    return [(now - was) / seconds for now, was in zip(_microseconds(cluster), before, strict=True)]
+
+
+def costs(cluster: Any, load: Load, seconds: float, upkeep: list[float]) -> dict[str, float]:
     with running(send, cluster.nodes[0].port, load) as senders:
         heard(senders)
-        meters, before = [Meter(node.port) for node in cluster.nodes], list(map(_microseconds, roles))
+        meters = [Meter(node.port) for node in cluster.nodes]
+        before, began = _microseconds(cluster), time.monotonic()
         time.sleep(seconds)
     cluster.await_stored()
-    both, worker, nats, store = (_microseconds(role) - was for role, was in zip(roles, before, strict=True))
+    both, worker, nats, store = (
+        now - was - idling * (time.monotonic() - began)
+        for now, was, idling in zip(_microseconds(cluster), before, upkeep, strict=True)
+    )
     at_first, at_second = (meter.grown("loopstop_spans_total") for meter in meters)
     spans, a_span = at_first + at_second, worker / at_second
     return {
@@ -97,9 +106,15 @@ def without_the_leader(cluster: Any) -> float:
     return seconds
 
 
-def _microseconds(role: list[Any]) -> float:
-    fields = (Path(f"/proc/{one.pid}/stat").read_text().rpartition(")")[2].split() for one in role)
-    return sum(int(own[11]) + int(own[12]) for own in fields) * 1e6 / os.sysconf("SC_CLK_TCK")
+def _microseconds(cluster: Any) -> list[float]:
+    """Of each node, of NATS and of ClickHouse."""
+
+    def ticks(process: Any) -> int:
+        return sum(map(int, Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+
+    roles = [[node.process] for node in cluster.nodes]
+    roles += [list(cluster.nats.processes.values()), [cluster.clickhouse.process]]
+    return [sum(map(ticks, role)) * 1e6 / os.sysconf("SC_CLK_TCK") for role in roles]
 
 
 def main() -> None:
@@ -109,9 +124,14 @@ def main() -> None:
     options = parser.parse_args()
     prepare()
     with tempfile.TemporaryDirectory() as folder, closing(machines.Cluster(Path(folder))) as cluster:
-        table = Table("microseconds of CPU a span")
-        for name, load in _LOADS.items() if options.seconds else ():
-            table.add(name, costs(cluster, load, options.seconds))
+        if options.seconds:
+            _, node, nats, store = upkeep = idle(cluster, options.seconds)
+            Table("% of a core").add(
+                "idle", {"node": node / 1e4, "NATS": nats / 1e4, "ClickHouse": store / 1e4}
+            )
+            table = Table("microseconds of CPU a span")
+            for name, load in _LOADS.items():
+                table.add(name, costs(cluster, load, options.seconds, upkeep))
         failures: dict[str, Callable[[], float]] = {
             "nothing fails": lambda: until_stopped(cluster, lambda: None),
             "a worker is stopped": lambda: without_a_worker(cluster, signal.SIGTERM),
