@@ -17,8 +17,8 @@ from loopstop_api.push import Push
 from loopstop_detection.matches import Subject
 from loopstop_detection.orders import Order
 from loopstop_detection.presence import Acknowledgement, Presence
+from loopstop_processor.lookout import Lookout
 from loopstop_processor.order_book import OrderBook
-from loopstop_processor.pipeline import Pipeline
 
 _ASK_AGAIN_SECONDS = 1
 _EVENTS: Responses = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
@@ -43,14 +43,13 @@ class Permission(BaseModel):
     retry_after: float | None = Field(None, description="If it is paused: seconds until it should ask again.")
 
 
-def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor) -> APIRouter:
-    router, roster = APIRouter(prefix="/api/v1", tags=["agents"]), pipeline.roster
+def routes(orders: OrderBook, lookout: Lookout, push: Push, threads: Executor) -> APIRouter:
+    router, roster = APIRouter(prefix="/api/v1", tags=["agents"]), lookout.roster
     acknowledgements = Acknowledgements(orders, threads)
 
-    def subject_of(asked: Question, request: Request) -> Subject:
-        session_id, latest_run = pipeline.locate(asked.session)
-        seen = roster.sightings(session_id)
-        known = seen[-1].subject if seen else Subject()
+    async def subject_of(asked: Question, request: Request) -> Subject:
+        session_id, latest_run, seen, _ = await lookout.for_check(asked.session)
+        known = seen or Subject()
         is_elsewhere = asked.service not in ("", known.service)
         return Subject(
             session_id,
@@ -62,20 +61,20 @@ def routes(orders: OrderBook, pipeline: Pipeline, push: Push, threads: Executor)
             token=request.state.holder.agent_name or known.token,
         )
 
-    def holds(order: Order, subject: Subject, request: Request) -> bool:
+    async def holds(order: Order, subject: Subject, request: Request) -> bool:
         may_be_trial = request.state.holder.role != "viewer"
-        return order.effect == "pause" or not pipeline.breakers.admits(order, subject, may_be_trial)
+        return order.effect == "pause" or not await lookout.admits(order, subject, may_be_trial)
 
     @router.get("/check")
     async def check(asked: Annotated[Question, Query()], request: Request) -> Permission:
         """Whether this work may go on. Service, user and resource are by default those of its spans."""
-        subject = subject_of(asked, request)
+        subject = await subject_of(asked, request)
         for order in (*orders.reaching(replace(subject, session=asked.session)), *orders.reaching(subject)):
             if request.state.holder.role != "viewer":
-                roster.note_denial(subject.session)
+                lookout.note_denial(subject.session)
             return Permission(allow=False, reason=order.reason, order=order.id)
         for order in orders.holding(subject):
-            if holds(order, subject, request):
+            if await holds(order, subject, request):
                 retry_after = _ASK_AGAIN_SECONDS if order.effect == "pause" else None
                 return Permission(allow=False, reason=order.reason, order=order.id, retry_after=retry_after)
         return Permission(allow=True)

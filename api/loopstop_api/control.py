@@ -18,8 +18,8 @@ from loopstop_detection.rules import AfterPause, Pause
 from loopstop_detection.text import printable
 from loopstop_processor import audit, reach
 from loopstop_processor.errors import Unavailable
+from loopstop_processor.lookout import Lookout
 from loopstop_processor.order_book import OrderBook, OrderRecord
-from loopstop_processor.pipeline import Pipeline
 
 logger = logging.getLogger("loopstop.orders")
 
@@ -69,7 +69,7 @@ class Whom(BaseModel):
             raise RequestValidationError(faults) from None
 
 
-def routes(orders: OrderBook, pipeline: Pipeline, threads: Executor) -> APIRouter:
+def routes(orders: OrderBook, lookout: Lookout, threads: Executor) -> APIRouter:
     """`threads` only give and lift orders, so that no number of readers can take every thread from that."""
     router = APIRouter(prefix="/api/v1", tags=["orders"])
     following: set[asyncio.Task[None]] = set()
@@ -77,14 +77,10 @@ def routes(orders: OrderBook, pipeline: Pipeline, threads: Executor) -> APIRoute
     async def urgently(work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
-    def located(match: Match) -> Match:
-        session = match.session and pipeline.locate(match.session)[0]
-        return match.model_copy(update={"session": session})
-
     async def give(
         body: _Given, request: Request, effect: Effect, seconds: float | None, waits: float | None = None
     ) -> Order:
-        match, author = located(body.match), request.state.holder.name or body.author
+        match, author = await lookout.located(body.match), request.state.holder.name or body.author
         order = await urgently(
             lambda: orders.issue(match, body.reason, author, seconds, effect=effect, waits_seconds=waits)
         )
@@ -96,9 +92,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, threads: Executor) -> APIRoute
     async def note_outstanding(order: Order) -> None:
         await asyncio.sleep(reach.ANSWER_SECONDS)
         try:
-            await asyncio.to_thread(
-                reach.note_outstanding, order.id, orders, pipeline.roster, pipeline.locate
-            )
+            await asyncio.to_thread(lookout.note_outstanding, order)
         except Unavailable as error:
             logger.error("Who has yet to confirm order %s could not be saved: %s", order.id, error)
 
@@ -161,14 +155,12 @@ def routes(orders: OrderBook, pipeline: Pipeline, threads: Executor) -> APIRoute
     @router.get("/reach")
     async def dry_run(whom: Annotated[Whom, Query()]) -> reach.Reach:
         """What an order with this match would reach now. It changes nothing."""
-        return await asyncio.to_thread(
-            reach.preview, located(whom.as_match()), pipeline.roster, pipeline.locate
-        )
+        return await asyncio.to_thread(lookout.preview, await lookout.located(whom.as_match()))
 
     @router.get("/orders/{order_id}/reach", responses=UNKNOWN)
     async def follow(order_id: str) -> reach.Reach:
         """The sessions that a kill or a pause has reached, and whether each has stopped."""
-        return await asyncio.to_thread(lambda: reach.follow(find(order_id), pipeline.roster, pipeline.locate))
+        return await asyncio.to_thread(lambda: lookout.follow(find(order_id)))
 
     @router.get("/audit")
     async def audit_log(

@@ -19,12 +19,12 @@ from loopstop_dashboards import folds
 from loopstop_dashboards.report import stand_alone
 from loopstop_detection.matches import Subject
 from loopstop_detection.orders import Order
-from loopstop_processor import audit, fleet, reach
+from loopstop_processor import audit, reach
 from loopstop_processor.errors import Unavailable
 from loopstop_processor.history import History, SessionQuery
 from loopstop_processor.history.shapes import LONGEST_FILTER, Cursor
+from loopstop_processor.lookout import Lookout
 from loopstop_processor.order_book import OrderBook
-from loopstop_processor.pipeline import Pipeline
 
 Since = Literal["", "1h", "24h", "7d", "30d"]
 
@@ -59,7 +59,7 @@ def static_files() -> StaticFiles:
     return StaticFiles(directory=str(resources.files("loopstop_dashboards").joinpath("static")))
 
 
-def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bulletin) -> APIRouter:
+def routes(orders: OrderBook, lookout: Lookout, history: History, bulletin: Bulletin) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     def framed(request: Request, template: str, status: int = 200, **values: object) -> Response:
@@ -88,14 +88,14 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
 
     def progress_of(order: Order) -> reach.Reach | None:
         records = orders.records([order.id]) if order.effect in ("kill", "pause") else []
-        return reach.follow(records[0], pipeline.roster, pipeline.locate) if records else None
+        return lookout.follow(records[0]) if records else None
 
     # These three stay off the threads that a slow store can take.
 
     @router.get("/")
     async def fleet_page(request: Request) -> Response:
         def make() -> Response:
-            now, hour_ago = fleet.survey(pipeline, orders), datetime.now(UTC) - timedelta(hours=1)
+            now, hour_ago = lookout.fleet(), datetime.now(UTC) - timedelta(hours=1)
             findings = [
                 one for one in reversed(bulletin.after(0)) if one.type in ("finding", "stop", "pause")
             ]
@@ -128,7 +128,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
     @router.get("/order")
     async def order_page(request: Request, order_id: Annotated[str, Query(alias="id")]) -> Response:
         def make() -> Response:
-            for record in orders.records([order_id]):
+            for record in orders.records([order_id] if orders.order(order_id) else []):
                 return framed(request, "order.html", order=record, reach=progress_of(record))
             return framed(request, "trouble.html", 404, heading="There is no such order", cause=order_id)
 
@@ -136,9 +136,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
 
     @router.get("/reach")
     async def preview(whom: Annotated[Whom, Query()]) -> Response:
-        match = whom.as_match()
-        match = match.model_copy(update={"session": match.session and pipeline.locate(match.session)[0]})
-        found = await asyncio.to_thread(reach.preview, match, pipeline.roster, pipeline.locate)
+        found = await asyncio.to_thread(lookout.preview, await lookout.located(whom.as_match()))
         return page("preview.html", reach=found)
 
     @router.get("/sessions")
@@ -168,8 +166,7 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
         def make() -> Response:
             outline = history.outline(name)
             session = outline.report.session_id if outline else name
-            seen = pipeline.roster.sightings(session)
-            subject = seen[-1].subject if seen else Subject(session)
+            subject = lookout.whereabouts(session).subject or Subject(session)
             own = {one.id: one for one in (*orders.reaching(subject), *orders.holding(subject))}
             own |= {one.id: one for one in orders.standing() if one.match.session == session}
             values = {"outline": outline, "session": session, "own_orders": list(own.values())}

@@ -68,8 +68,8 @@ def spread(book: PolicyBook, pipeline: Pipeline, push: Push) -> None:
             # As written, and not with every key: an older agent can read it unless it uses what is new.
             push.publish("policy", {"version": change.version, "text": change.text})
 
-    changed(book.current)
     book.listen(changed)
+    changed(book.current)
 
 
 def notice(change: PolicyVersion | Refusal, url: str) -> Notice:

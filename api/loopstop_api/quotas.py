@@ -1,7 +1,5 @@
 """The route at which agents ask for their turn under a shared rate limit. It touches no disk."""
 
-import asyncio
-import time
 from typing import Annotated
 
 from fastapi import APIRouter, Body
@@ -10,7 +8,6 @@ from loopstop_api.problems import problems
 from loopstop_detection.quotas import MOST_AT_ONCE, QuotaAnswer, QuotaRequest
 from loopstop_processor.quotas import Quotas
 
-_BETWEEN_PAUSES = 16
 _REFUSALS = problems(
     {
         400: "The body cannot be read.",
@@ -18,24 +15,19 @@ _REFUSALS = problems(
         403: "This caller may not ask.",
         415: "The body is not JSON.",
         422: "A request makes no sense, and none was counted.",
+        503: "In a cluster, the node that counts cannot be asked.",
     }
 )
 
 
-def routes() -> APIRouter:
-    router, quotas = APIRouter(prefix="/api/v1", tags=["agents"]), Quotas()
+def routes(quotas: Quotas) -> APIRouter:
+    router = APIRouter(prefix="/api/v1", tags=["agents"])
 
     @router.post("/quotas", responses=_REFUSALS)
     async def ask_for_turns(
         requests: Annotated[list[QuotaRequest], Body(max_length=MOST_AT_ONCE)],
     ) -> list[QuotaAnswer]:
         """Count tool calls against limits that all processes share. Each request has an answer, in order."""
-        answers = []
-        for request in requests:
-            answers.append(quotas.ask(request, time.monotonic()))
-            if len(answers) % _BETWEEN_PAUSES == 0:
-                # Orders go out on this loop too.
-                await asyncio.sleep(0)
-        return answers
+        return await quotas.answer(requests)
 
     return router

@@ -135,10 +135,15 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         reader, writer = Reader(clients), stack.enter_context(closing(Writer(clients)))
         recall = stack.enter_context(closing(Recall(Reader(clients, recalling=True))))
         pipeline = stack.enter_context(
-            closing(new_pipeline(policy_book.policy, orders, writer, notices.found, recall))
+            closing(
+                new_pipeline(
+                    policy_book.policy, orders, writer, notices.found, recall, counting=board.counting
+                )
+            )
         )
+        lookout = board.lookout(pipeline)
         history = stack.enter_context(
-            closing(History(reader, writer, lambda: pipeline.policy, pipeline.tension))
+            closing(History(reader, writer, lambda: pipeline.policy, lookout.tensions))
         )
         control_threads = stack.enter_context(ThreadPoolExecutor(4, "loopstop-control"))
         push = Push(orders)
@@ -158,16 +163,16 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         keeper = stack.enter_context(closing(Keeper(holders, settings.retention)))
         routers = (
             otlp_http.routes(pipeline),
-            control.routes(orders, pipeline, control_threads),
-            agent_routes.routes(orders, pipeline, push, control_threads),
-            quotas.routes(),
+            control.routes(orders, lookout, control_threads),
+            agent_routes.routes(orders, lookout, push, control_threads),
+            quotas.routes(board.quotas),
             transfers.routes(reader, Importer(reader, writer), orders, pipeline),
             policies.routes(policy_book, pipeline.roster, control_threads),
             upkeep.routes(keeper, clients, control_file, stopping),
             bulletin.routes(notices),
             monitoring.routes(orders, pipeline, push, writer, policy_book, control_threads),
             queries.routes(reader, history, orders, pipeline),
-            pages.routes(orders, pipeline, history, notices),
+            pages.routes(orders, lookout, history, notices),
         )
         config = uvicorn.Config(
             create_app(routers, settings.tokens),

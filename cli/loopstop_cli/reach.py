@@ -33,8 +33,7 @@ def show_preview(url: str | None, match: dict[str, Any], as_json: bool) -> None:
         return
     print(f"{extent(reach)} Nothing was ordered.")
     _show_targets(reach["targets"], reach["sessions"])
-    if reach["early"]:
-        print(_EARLY)
+    _show_doubt(reach)
 
 
 def warn_if_unknown(url: str | None, order: Any) -> None:
@@ -100,8 +99,7 @@ def show_progress(order: Any, reach: Any) -> None:
         if names := reach[key]:
             more = f" and {len(names) - _NAMES:,} more" if len(names) > _NAMES else ""
             print(printable(f"{what}: {', '.join(names[:_NAMES])}{more}"))
-    if reach["early"]:
-        print(_EARLY)
+    _show_doubt(reach)
     sys.stdout.flush()
 
 
@@ -120,6 +118,13 @@ def _may_improve(reach: Any) -> bool:
     is_hidden = reach["sessions"] - reach["confirmed"] > len(reach["targets"])
     is_open = is_hidden or any(target["state"] not in final for target in reach["targets"])
     return bool(is_open or reach["early"] or reach["silent"])
+
+
+def _show_doubt(reach: Any) -> None:
+    if nodes := reach["absent_nodes"]:
+        print(printable(f"More may be at work, as these nodes have not answered: {'; '.join(nodes)}"))
+    elif reach["early"]:
+        print(_EARLY)
 
 
 def _show_targets(targets: list[Any], total: int) -> None:

@@ -29,7 +29,7 @@ _RUNS = 500
 _SESSIONS = 100_000
 
 # The token, the service and the agent.
-_Key = tuple[str, str, str]
+Key = tuple[str, str, str]
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class _Run:
 
 
 @dataclass(slots=True)
-class _Trial:
+class Trial:
     session: str
     began: float = field(default_factory=time.monotonic)
     heard_at: float = field(default_factory=time.monotonic)
@@ -52,17 +52,17 @@ class Breakers:
 
     def __init__(self, rules: Callable[[str, str], Breaker], orders: OrderBook, roster: Roster) -> None:
         self._rules, self._orders, self._roster = rules, orders, roster
-        self._runs: Recent[_Key, Recent[tuple[str, str], _Run]] = Recent(_AGENTS)
-        self._is_healthy: Recent[tuple[_Key, str], bool] = Recent(_SESSIONS)
-        self._open = {_key_of(order): order for order in orders.standing() if order.effect == "block"}
-        self._trials: dict[str, _Trial] = {}
+        self._runs: Recent[Key, Recent[tuple[str, str], _Run]] = Recent(_AGENTS)
+        self._is_healthy: Recent[tuple[Key, str], bool] = Recent(_SESSIONS)
+        self._open = {key_of(order): order for order in orders.standing() if order.effect == "block"}
+        self._trials: dict[str, Trial] = {}
 
     def admits(self, order: Order, subject: Subject, may_be_trial: bool) -> bool:
         """Whether this session may pass an open breaker: it was at work already, or it is the trial."""
-        if self._is_healthy.get((_key_of(order), subject.session)):
+        if self._is_healthy.get((key_of(order), subject.session)):
             return True
         if may_be_trial and subject.session and not order.waits(datetime.now(UTC)):
-            self._trials.setdefault(order.id, _Trial(subject.session))
+            self._trials.setdefault(order.id, Trial(subject.session))
         trial = self._trials.get(order.id)
         return trial is not None and trial.session == subject.session
 
@@ -70,8 +70,11 @@ class Breakers:
         self._note(session, run, step, killed=False)
 
     def note_kill(self, session: str, run: str, step: Step) -> None:
-        rules, key = self._rules(step.service, step.agent), (step.token, step.service, step.agent)
-        if not self._note(session, run, step, killed=True) or rules.kills is None:
+        if self._note(session, run, step, killed=True):
+            self._weigh_kill((step.token, step.service, step.agent), session)
+
+    def _weigh_kill(self, key: Key, session: str) -> None:
+        if (rules := self._rules(*key[1:])).kills is None:
             return
         if order := self._standing(key):
             if (trial := self._trials.get(order.id)) and trial.session == session and order.waits_until:
@@ -79,11 +82,13 @@ class Breakers:
                 longest = max(rules.cooldown_seconds, _LONGEST_COOLDOWN_SECONDS)
                 self._audit(order, trial)
                 # The new order comes first, so that nothing slips through between the two.
-                self._trip(key, "its trial was killed too", min(cooldown, longest), rules)
+                self._trip(key, "its trial was killed too", min(cooldown, longest), rules, order.id)
                 self._orders.release(order.id, NAME, "its trial was killed, and a longer block follows")
                 del self._trials[order.id]
             return
-        recent = [one for one in self._runs[key].values() if time.monotonic() - one.heard_at < rules.seconds]
+        recent = [
+            one for one in self._runs.get(key, {}).values() if time.monotonic() - one.heard_at < rules.seconds
+        ]
         kills = sum(one.killed for one in recent)
         if kills >= rules.kills and kills > rules.share * len(recent):
             cause = f"{kills} of its {len(recent)} runs in the last {rules.seconds:g} s were killed"
@@ -99,7 +104,7 @@ class Breakers:
             if reason := self._reason_to_close(order, trial, self._rules(*key[1:])):
                 self._orders.release(order.id, NAME, reason)
 
-    def _audit(self, order: Order, trial: _Trial) -> None:
+    def _audit(self, order: Order, trial: Trial) -> None:
         """Not in `admits`, which runs on the event loop."""
         if not trial.is_audited:
             note = audit.Note("trial", NAME, f"session {trial.session} was let through", order.id)
@@ -110,17 +115,21 @@ class Breakers:
         """Returns whether this is news of a kill."""
         if not step.service or time.time() - step.end_ns / 1e9 > _HISTORY_SECONDS:
             return False
-        key, now = (step.token, step.service, step.agent), time.monotonic()
+        return self._count(
+            (step.token, step.service, step.agent), session, run, step.process, killed, time.monotonic()
+        )
+
+    def _count(self, key: Key, session: str, run: str, process: str, killed: bool, now: float) -> bool:
         order = self._standing(key)
         entry = self._runs.fetch(key, _no_runs).fetch((session, run), _Run)
         is_news = killed and not entry.killed
         entry.heard_at, entry.killed = now, entry.killed or killed
         self._is_healthy[key, session] = not entry.killed
         if order and (trial := self._trials.get(order.id)) and trial.session == session:
-            trial.heard_at, trial.process = now, step.process
+            trial.heard_at, trial.process = now, process
         return is_news
 
-    def _standing(self, key: _Key) -> Order | None:
+    def _standing(self, key: Key) -> Order | None:
         """A breaker that has closed, by whoever's doing, counts afresh."""
         order = self._open.get(key)
         if order and not self._orders.stands(order):
@@ -130,7 +139,7 @@ class Breakers:
             return None
         return order
 
-    def _trip(self, key: _Key, cause: str, cooldown: float, rules: Breaker) -> None:
+    def _trip(self, key: Key, cause: str, cooldown: float, rules: Breaker, replaces: str = "") -> None:
         token, service, agent = key
         whom = printable(service if agent in ("", service) else f"{agent} in {service}", 200)
         self._open[key] = self._orders.issue(
@@ -143,9 +152,10 @@ class Breakers:
             detector=NAME,
             waits_seconds=cooldown,
             token=token or None,
+            replaces=replaces,
         )
 
-    def _reason_to_close(self, order: Order, trial: _Trial | None, rules: Breaker) -> str:
+    def _reason_to_close(self, order: Order, trial: Trial | None, rules: Breaker) -> str:
         if rules.kills is None:
             return "the policy has switched it off"
         if trial is None:
@@ -162,5 +172,5 @@ def _no_runs() -> Recent[tuple[str, str], _Run]:
     return Recent(_RUNS)
 
 
-def _key_of(order: Order) -> _Key:
+def key_of(order: Order) -> Key:
     return order.token or "", order.match.service or "", order.match.agent or ""

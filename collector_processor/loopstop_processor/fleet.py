@@ -1,14 +1,16 @@
 """The fleet as it is now. It is all from memory, so it needs no ClickHouse."""
 
+import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from loopstop_detection.matches import Subject, as_word
 from loopstop_processor.order_book import OrderBook
 from loopstop_processor.pipeline import Pipeline
-from loopstop_processor.roster import Process
+from loopstop_processor.roster import Process, Roster
 from loopstop_processor.spend_rate import Rate
 
 LIVE_SECONDS = 300
@@ -51,7 +53,39 @@ class Fleet:
     spend: Rate
 
 
-def survey(pipeline: Pipeline, orders: OrderBook) -> Fleet:
+@dataclass(frozen=True)
+class Survey:
+    """What one pipeline can tell."""
+
+    # Each live session, and whether it is at work.
+    working: dict[str, bool]
+    foremost: list[LiveSession]
+    spend: Rate
+
+
+def joined(surveys: Sequence[Survey], roster: Roster) -> Fleet:
+    working: dict[str, bool] = {}
+    for survey in surveys:
+        working |= {
+            session: works or working.get(session, False) for session, works in survey.working.items()
+        }
+    # Whoever has heard from a session last knows it best.
+    rows = sorted((row for one in surveys for row in one.foremost), key=_staleness, reverse=True)
+    ranked = sorted(
+        {row.id: row for row in rows}.values(), key=lambda row: (not working[row.id], -row.tension, row.id)
+    )
+    rates = [survey.spend for survey in surveys]
+    spend = Rate(
+        sum(rate.tokens_a_minute for rate in rates),
+        sum(rate.dollars_a_minute for rate in rates),
+        any(rate.has_unpriced for rate in rates),
+        list(map(sum, zip(*(rate.slots for rate in rates), strict=True))),
+    )
+    processes = [one for one in roster.processes().values() if one.is_in_touch(time.time())]
+    return Fleet(ranked[:_MOST_SESSIONS], len(working), sum(working.values()), _connected(processes), spend)
+
+
+def survey(pipeline: Pipeline, orders: OrderBook) -> Survey:
     now, roster = time.time(), pipeline.roster
     processes = [one for one in roster.processes().values() if one.is_in_touch(now)]
     reported = {work.session: work for process in processes for work in process.work}
@@ -84,8 +118,11 @@ def survey(pipeline: Pipeline, orders: OrderBook) -> Fleet:
     ranked = sorted(
         working, key=lambda session: (not working[session], -(pipeline.tension(session) or 0), session)
     )
-    rows = list(map(row, ranked[:_MOST_SESSIONS]))
-    return Fleet(rows, len(working), sum(working.values()), _connected(processes), pipeline.spend_rate.read())
+    return Survey(working, list(map(row, ranked[:_MOST_SESSIONS])), pipeline.spend_rate.read())
+
+
+def _staleness(row: LiveSession) -> float:
+    return math.inf if row.quiet_seconds is None else row.quiet_seconds
 
 
 def _connected(processes: list[Process]) -> list[Connected]:

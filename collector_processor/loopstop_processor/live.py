@@ -72,7 +72,7 @@ class LiveSessions:
     def __init__(
         self,
         policy: Policy,
-        roster: Roster | None = None,
+        users: UserSessions | None = None,
         spending: Spending | None = None,
         recall: Recall | None = None,
     ) -> None:
@@ -85,7 +85,7 @@ class LiveSessions:
         self.policy = policy
         self.counts = Counter(rebuilt=0, not_found=0, given_up=0, crowded_out=0)
         self._seen = Seen()
-        self._users = UserSessions(roster or Roster())
+        self._users = users or UserSessions(Roster())
         self._spending = spending
         self._homecomings: Homecomings[_Live] = Homecomings(recall)
         self._index = SessionIndex(_TRACES, on_alias=self._merge)

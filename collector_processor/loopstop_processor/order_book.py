@@ -21,6 +21,8 @@ from loopstop_processor.order_log import OrderLog
 
 # The change, the order, and who made the change.
 Listener = Callable[[Literal["order", "release"], Order, str], None]
+# As `_KEEP` takes it.
+_Row = tuple[str, str, str, str, str, str, int, bool]
 
 # A host that keeps starting work under a standing order is refused, and says so, without end.
 MOST_REFUSALS = 10_000
@@ -86,8 +88,7 @@ class Issued:
 
 @dataclass(frozen=True)
 class Heard:
-    # As `_KEEP` takes them.
-    rows: list[tuple[str, str, str, str, str, str, int, bool]]
+    rows: Sequence[_Row]
 
 
 class OrderBook:
@@ -113,6 +114,10 @@ class OrderBook:
     def standing(self) -> list[Order]:
         with self._memory_lock:
             return self._standing.current(_now())
+
+    def has_standing(self) -> bool:
+        """It may still say so when the last has expired."""
+        return bool(self._standing)
 
     def stands(self, order: Order) -> bool:
         with self._memory_lock:
@@ -237,7 +242,7 @@ class OrderBook:
             (full,) = db.execute(query, (json.dumps(list(order_ids)), MOST_REFUSALS - 1)).fetchone()
         return set(json.loads(full))
 
-    def _keep(self, rows: Sequence[tuple[str, str, str, str, str, str, int, bool]]) -> None:
+    def _keep(self, rows: Sequence[_Row]) -> None:
         if rows:
             self.journal.commit(Heard(list(rows)))
 

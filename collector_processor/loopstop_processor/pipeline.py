@@ -17,7 +17,7 @@ from loopstop_detection.recent import Recent
 from loopstop_detection.step import CALLS, Step
 from loopstop_detection.text import printable
 from loopstop_processor import spend_limits
-from loopstop_processor.breakers import Breakers
+from loopstop_processor.counting import Counting
 from loopstop_processor.errors import BadTrace, Unavailable
 from loopstop_processor.live import Found, LiveSessions
 from loopstop_processor.order_book import OrderBook
@@ -26,7 +26,6 @@ from loopstop_processor.otlp.compression import inflate
 from loopstop_processor.recall import Recall
 from loopstop_processor.right_of_way import right_of_way
 from loopstop_processor.roster import Roster
-from loopstop_processor.spending import Spending
 from loopstop_processor.store.rows import Rows, now_ms
 from loopstop_processor.store.writer import Done, Writer
 
@@ -70,16 +69,18 @@ class Pipeline:
         writer: Writer,
         on_finding: Callable[[Found, bool], None] | None = None,
         recall: Recall | None = None,
+        counting: Counting | None = None,
     ) -> None:
         """`on_finding` hears of each finding once, and whether it stops the agent. It must not wait."""
         self._on_finding = on_finding
         self._counts: Counter[str] = Counter()
         self._orders = orders
         self._writer = writer
-        self.roster = Roster()
-        self.breakers = Breakers(lambda *whom: self.policy.rules(*whom).breaker, orders, self.roster)
-        self._spending = Spending(lambda: self.policy, orders)
-        self._live = self._sessions_class(policy, self.roster, self._spending, recall)
+        counting = counting or Counting(orders, Roster())
+        self.roster = counting.roster
+        self.breakers = counting.breakers(lambda: self.policy)
+        self._spending = counting.spending(lambda: self.policy)
+        self._live = self._sessions_class(policy, counting.user_sessions(), self._spending, recall)
         self._live.on_call = self.breakers.note_call
         self.spend_rate, self.used = self._live.spend_rate, self._live.used
         self._tend_at = 0.0

@@ -1,5 +1,7 @@
 """Rate limits that all processes share, counted in memory and shared out between sessions."""
 
+import asyncio
+import time
 from collections import Counter, OrderedDict, deque
 from itertools import islice
 from typing import NamedTuple
@@ -15,6 +17,9 @@ _LOOK_AHEAD = 1024
 # get 44% each, and however many there are, some room is left for a session that has used little.
 _HELD_PER_FREE = 4
 _GRACE_SECONDS = 1.0
+_BETWEEN_PAUSES = 16
+# No hash is this.
+_NOBODY = -1
 
 
 class _Place(NamedTuple):
@@ -22,7 +27,7 @@ class _Place(NamedTuple):
     until: float
 
 
-class _Quota:
+class Quota:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         # When each call leaves the window, and whose it is.
@@ -34,6 +39,15 @@ class _Quota:
 
     def remembered(self) -> int:
         return len(self._calls) + len(self._line) + len(self._just_freed) + len(self._processes)
+
+    def leaving(self) -> list[float]:
+        """When each call leaves the window, the soonest first."""
+        return [leaves for leaves, _ in self._calls]
+
+    def inherit(self, leaving: list[float]) -> None:
+        """Begin with calls that were counted elsewhere. They are no session's."""
+        self._calls.extend((leaves, _NOBODY) for leaves in leaving)
+        self._held[_NOBODY] += len(leaving)
 
     def ask(self, request: QuotaRequest, now: float) -> QuotaAnswer:
         self._expire(now)
@@ -86,13 +100,22 @@ class Quotas:
     """For one thread. `now` counts seconds and never goes back."""
 
     def __init__(self) -> None:
-        self._quotas: OrderedDict[tuple[str, float], _Quota] = OrderedDict()
+        self._quotas: OrderedDict[tuple[str, float], Quota] = OrderedDict()
         self._remembered = 0
+
+    async def answer(self, requests: list[QuotaRequest]) -> list[QuotaAnswer]:
+        answers = []
+        for request in requests:
+            answers.append(self.ask(request, time.monotonic()))
+            if len(answers) % _BETWEEN_PAUSES == 0:
+                # Orders go out on this loop too.
+                await asyncio.sleep(0)
+        return answers
 
     def ask(self, request: QuotaRequest, now: float) -> QuotaAnswer:
         # Not by `calls` too, or the old and the new version of a service would each have a whole quota.
         key = (request.tool, request.seconds)
-        quota = self._quotas[key] = self._quotas.get(key) or _Quota(request.seconds)
+        quota = self._quotas[key] = self._quotas.get(key) or Quota(request.seconds)
         self._quotas.move_to_end(key)
         before = quota.remembered()
         answer = quota.ask(request, now)

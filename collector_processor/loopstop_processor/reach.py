@@ -26,9 +26,9 @@ MOST_LISTED = 1000
 # The time that processes get to answer. Work that has only just begun is known by that answer alone.
 ANSWER_SECONDS = 1.0
 # For how long a sender that says no more than its spans is taken to be at work.
-_SIGHTED_SECONDS = 120
+SIGHTED_SECONDS = 120
 # For how long a process that vanished without a word is taken to be alive.
-_MISSED_SECONDS = 300
+MISSED_SECONDS = 300
 
 _DETAILS: dict[State, str] = {
     "running": "it has started a call since the order",
@@ -60,7 +60,10 @@ class Reach(BaseModel):
     processes: int = Field(description="The processes that it concerns, idle ones included.")
     silent: list[str] = Field(description="Those that are connected, and have yet to acknowledge it.")
     out_of_touch: list[str] = Field(description="Those that vanished lately, and will get it if they return.")
-    early: bool = Field(description="Whether the server or the order is so new that more may yet report.")
+    absent_nodes: list[str] = Field(description="The nodes of a cluster that have not answered.")
+    early: bool = Field(
+        description="Whether more may yet report: the server or the order is new, or a node is absent."
+    )
     settled: bool = Field(
         description="Whether every session is confirmed, none is silent, and it is not early."
     )
@@ -121,7 +124,8 @@ class _Survey:
         in_touch = [one.name for one in unheard if one.is_in_touch(self._now)]
         silent = in_touch if self._is_given else []
         answered_at = self._given_at + ANSWER_SECONDS if self._is_given else 0
-        early = not self._is_over and self._now < max(self._roster.whole_at, answered_at)
+        is_new = not self._is_over and self._now < max(self._roster.whole_at, answered_at)
+        early = is_new or bool(self._roster.absent_nodes)
         return Reach(
             sessions=len(targets),
             confirmed=confirmed,
@@ -129,6 +133,7 @@ class _Survey:
             processes=len({process for process, _ in self._heard}.union(in_touch)),
             silent=silent[:MOST_LISTED],
             out_of_touch=[one.name for one in unheard if not one.is_in_touch(self._now)][:MOST_LISTED],
+            absent_nodes=self._roster.absent_nodes,
             early=early,
             settled=confirmed == len(targets) and not silent and not early,
         )
@@ -182,7 +187,7 @@ class _Survey:
 
     def _sighted(self) -> Iterator[_Part]:
         """What the spans show, whatever anyone has said."""
-        for name in self._roster.sessions_heard_since(self._given_at - _SIGHTED_SECONDS):
+        for name in self._roster.sessions_heard_since(self._given_at - SIGHTED_SECONDS):
             right_of_way.give_way()
             session, latest_run = self._locate(name)
             if self._order.match.session not in (None, session):
@@ -213,7 +218,7 @@ class _Survey:
 
     def _unheard(self) -> Iterator[Process]:
         for process in self._processes.values():
-            is_missed = process.heard_at > self._given_at - _MISSED_SECONDS
+            is_missed = process.heard_at > self._given_at - MISSED_SECONDS
             if process.name not in self._holders and not process.has_left and (process.streams or is_missed):
                 yield process
 

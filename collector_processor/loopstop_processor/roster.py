@@ -61,6 +61,8 @@ class Roster:
         self._lock = threading.Lock()
         # Until then, a process that is not in here may just be on its way back.
         self.whole_at = time.time() + _RETURN_SECONDS
+        # In a cluster, the nodes that may know of more.
+        self.absent_nodes: list[str] = []
         self._processes: Recent[str, Process] = Recent(_PROCESSES)
         self._sightings: Recent[str, dict[tuple[str, tuple[str, ...]], Sighting]] = Recent(_SESSIONS)
 
@@ -77,13 +79,8 @@ class Roster:
                 process.heard_at = time.time()
 
     def note_presence(self, presence: Presence, token: str) -> None:
-        subject = Subject(service=presence.service, resource=presence.resource, token=token)
-        work = tuple(replace(subject, **dict(one)) for one in presence.work)
         with self._lock:
-            process = self._heard(presence.process)
-            process.subject, process.has_left = subject, presence.leaving
-            process.policy_version, process.has_reported = presence.policy_version, True
-            process.work, process.sessions = work, frozenset(one.session for one in work)
+            self._take_presence(presence, token)
 
     def note_call(self, session: str, step: Step, resource: Attributes) -> None:
         path = step.stamp.agent_path if step.stamp else (step.agent,) if step.agent else ()
@@ -133,6 +130,14 @@ class Roster:
             if not process.is_in_touch(time.time()):
                 return "gone"
             return "yes" if session in process.sessions else "no"
+
+    def _take_presence(self, presence: Presence, token: str) -> Process:
+        process = self._heard(presence.process)
+        process.subject = Subject(service=presence.service, resource=presence.resource, token=token)
+        process.work = tuple(replace(process.subject, **dict(one)) for one in presence.work)
+        process.sessions, process.has_left = frozenset(one.session for one in process.work), presence.leaving
+        process.policy_version, process.has_reported = presence.policy_version, True
+        return process
 
     def _heard(self, name: str) -> Process:
         process = self._processes[name] = self._processes.get(name) or Process(name)

@@ -19,6 +19,11 @@ _ROWS_AT_ONCE = 200
 _COLUMNS: dict[Unit, int] = {"tokens": 1, "dollars": 2}
 
 
+def slice_of(at: float, period: Period) -> float:
+    """When the slice that holds this time starts."""
+    return at - at % (SECONDS[period] // _SLICES)
+
+
 class Window:
     """A slice's start, tokens and dollars, and so on from the oldest. Each leaves whole, with its start."""
 

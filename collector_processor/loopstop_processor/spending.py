@@ -38,10 +38,14 @@ class Spending:
     """For the pipeline's thread."""
 
     def __init__(
-        self, policy: Callable[[], Policy], orders: OrderBook, clock: Callable[[], float] = time.time
+        self,
+        policy: Callable[[], Policy],
+        orders: OrderBook,
+        clock: Callable[[], float] = time.time,
+        ledger: SpendLedger | None = None,
     ) -> None:
         self._policy, self._orders, self._clock = policy, orders, clock
-        self._ledger = SpendLedger(orders.file, clock())
+        self._ledger = ledger or SpendLedger(orders.file, clock())
         self._saved_at, self._owes_a_save = clock(), False
         self._known_limits: SpendLimits | None = None
         self._reviewed_under: SpendLimits | None = None
@@ -146,6 +150,7 @@ class Spending:
             detector=budget.detector,
             waits_seconds=min(seconds + 1, pause.seconds) if pauses else None,
             token=budget.token or None,
+            replaces=self._given[budget].id if budget in self._given else "",
         )
         self._warnings.pop(hash(budget), None)
 

@@ -4,9 +4,14 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from loopstop_processor.control_file import ControlFile
+from loopstop_processor.counting import Counting
 from loopstop_processor.journal import Journal
+from loopstop_processor.lookout import Lookout
 from loopstop_processor.order_book import OrderBook
+from loopstop_processor.pipeline import Pipeline
 from loopstop_processor.policy_book import PolicyBook
+from loopstop_processor.quotas import Quotas
+from loopstop_processor.roster import Roster
 
 T = TypeVar("T")
 
@@ -19,6 +24,11 @@ class Switchboard:
         journal = Journal(file)
         self.orders = OrderBook(file, journal)
         self.policy_book = PolicyBook(file, journal)
+        self.counting = Counting(self.orders, Roster())
+        self.quotas = Quotas()
+
+    def lookout(self, pipeline: Pipeline) -> Lookout:
+        return Lookout(pipeline, self.orders)
 
     def relay(self, topic: str, shape: type[T], hear: Callable[[T], None]) -> Callable[[T], None]:
         """Returns a function that has each other node `hear` something. Neither may wait."""

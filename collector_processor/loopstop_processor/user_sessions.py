@@ -16,9 +16,11 @@ _UNREPORTED_NS = 3 * 10**9
 _USERS = 50_000
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     process: str
     end_ns: int
+    # In a cluster, when it was taken.
+    since_ns: int = 0
 
 
 class UserSessions:
@@ -26,7 +28,7 @@ class UserSessions:
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._at_work: Recent[tuple[str, str], dict[str, _Place]] = Recent(_USERS)
+        self._at_work: Recent[tuple[str, str], dict[str, Place]] = Recent(_USERS)
 
     def observe(self, session_id: str, step: Step, session: Session) -> list[Finding]:
         if not step.user:
@@ -41,16 +43,22 @@ class UserSessions:
         at_work = {name: place for name, place in before.items() if self._is_kept(name, place, step.end_ns)}
         self._at_work[step.token, step.user] = at_work
         if has_ended or (step.kind is Kind.MODEL and not (step.reply and step.reply.calls)):
-            at_work.pop(session_id, None)
-        elif session_id in at_work or len(at_work) < limit:
-            at_work[session_id] = _Place(step.process, step.end_ns)
-        else:
+            self._leave(at_work, session_id, step)
+        elif not self._enter(at_work, session_id, step, limit):
             message = f"its user's budget of sessions at work is {limit}, and this is one more"
             detection = Detection(message, [session.judge.mark(step)], "budget_user_sessions")
             return [session.judge.finding(detection, Action(rules.budgets.action), session.run, rules)]
         return []
 
-    def _is_kept(self, session_id: str, place: _Place, now_ns: int) -> bool:
+    def _enter(self, at_work: dict[str, Place], session_id: str, step: Step, limit: int) -> bool:
+        if has_room := session_id in at_work or len(at_work) < limit:
+            at_work[session_id] = Place(step.process, step.end_ns)
+        return has_room
+
+    def _leave(self, at_work: dict[str, Place], session_id: str, step: Step) -> None:
+        at_work.pop(session_id, None)
+
+    def _is_kept(self, session_id: str, place: Place, now_ns: int) -> bool:
         works = self._roster.works_on(place.process, session_id)
         if works in ("yes", "gone"):
             return works == "yes"

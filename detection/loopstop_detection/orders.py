@@ -85,6 +85,9 @@ class StandingOrders:
         self._by_id: dict[str, Order] = {}
         self._by_session: dict[str | None, dict[str, Order]] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._by_id)
+
     def __contains__(self, order_id: str) -> bool:
         return order_id in self._by_id
 

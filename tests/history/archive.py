@@ -20,7 +20,7 @@ class Archive:
         self.start()
 
     def start(self):
-        self.history = History(self.reader, self.writer, lambda: self.policy, lambda _: None)
+        self.history = History(self.reader, self.writer, lambda: self.policy, lambda _: {})
 
     def close(self):
         self.history.close()

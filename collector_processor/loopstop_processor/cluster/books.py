@@ -80,8 +80,8 @@ class SharedOrderBook(OrderBook):
         """Give the cluster what this file holds. Doing so twice changes nothing. Raises Unavailable."""
         for rows in self._pages("orders", "body, released_at"):
             self._shared.write(EarlierOrders([(Order.model_validate_json(body), at) for body, at in rows]))
-        for rows in self._pages("acknowledgements", "*"):
-            self._shared.write(Heard([(*row, True) for row in rows]))
+        for rows in self._pages("acknowledgements", "*, TRUE"):
+            self._shared.write(Heard([(*row,) for row in rows]))
         for rows in self._pages("audit", "*"):
             self._shared.write(EarlierAudit([(*row,) for row in rows]))
 

@@ -54,7 +54,9 @@ class SharedJournal(Journal):
         with file.held() as db:
             db.execute(_PLACE)
             place = db.execute("SELECT * FROM cluster_place WHERE is_sound").fetchone()
-        self._bucket, self._revision, self._is_whole, _ = place or (None, 0, False, False)
+        self._bucket: str | None = place["bucket"] if place else None
+        self._revision: int = place["revision"] if place else 0
+        self._is_whole = bool(place and place["is_whole"])
 
     def join(self, hand_over: Callable[[], None]) -> None:
         """Catch up, once every handler is there. Raises CannotStart.

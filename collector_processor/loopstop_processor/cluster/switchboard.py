@@ -1,17 +1,22 @@
 """The parts of the kill switch, as a node of a cluster has them."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import TypeVar
 
-from nats.aio.msg import Msg
-
 from loopstop_processor.cluster.books import SharedOrderBook, SharedPolicyBook
-from loopstop_processor.cluster.connection import FAILURES
+from loopstop_processor.cluster.breakers import Trials
+from loopstop_processor.cluster.counting import SharedCounting
 from loopstop_processor.cluster.journal import SharedJournal
+from loopstop_processor.cluster.lookout import SharedLookout
 from loopstop_processor.cluster.node import Node
 from loopstop_processor.cluster.packing import pack, unpack
+from loopstop_processor.cluster.quotas import SharedQuotas
+from loopstop_processor.cluster.roster import SharedRoster
+from loopstop_processor.cluster.wire import Wire
 from loopstop_processor.control_file import ControlFile
+from loopstop_processor.lookout import Lookout
+from loopstop_processor.pipeline import Pipeline
 from loopstop_processor.switchboard import Switchboard
 
 T = TypeVar("T")
@@ -25,30 +30,31 @@ class SharedSwitchboard(Switchboard):
             journal = stack.enter_context(closing(SharedJournal(file, node.control, node.id)))
             self.orders = orders = SharedOrderBook(journal)
             self.policy_book = policies = SharedPolicyBook(journal)
+            self._trials = Trials(orders)
 
             def hand_over() -> None:
                 orders.hand_over()
                 policies.hand_over()
 
             journal.join(hand_over)
+            self._wire = Wire(node.control, node.id)
+            self._roster = stack.enter_context(closing(SharedRoster(self._wire)))
+            self.counting = stack.enter_context(
+                closing(SharedCounting(node, orders, self._roster, self._trials))
+            )
+            self.quotas = stack.enter_context(closing(SharedQuotas(self._wire, node.leases)))
             self._stack = stack.pop_all()
 
+    def lookout(self, pipeline: Pipeline) -> Lookout:
+        return SharedLookout(pipeline, self.orders, self._roster, self._wire, self._node.leases, self._trials)
+
     def relay(self, topic: str, shape: type[T], hear: Callable[[T], None]) -> Callable[[T], None]:
-        connection, own = self._node.control, f"loopstop.{topic}.{self._node.id}"
+        def receive(sender: str, _: str, packed: bytes) -> None:
+            if sender != self._node.id:
+                hear(unpack(shape, packed))
 
-        async def receive(message: Msg) -> None:
-            if message.subject != own:
-                hear(unpack(shape, message.data))
-
-        async def send(packed: bytes) -> None:
-            with suppress(*FAILURES):
-                await connection.client.publish(own, packed)
-
-        def tell(value: T) -> None:
-            connection.spawn(send(pack(shape, value)))
-
-        connection.set_up(lambda: connection.client.subscribe(f"loopstop.{topic}.*", cb=receive))
-        return tell
+        self._wire.listen(topic, receive)
+        return lambda value: self._wire.tell(topic, pack(shape, value))
 
     def close(self) -> None:
         self._stack.close()

@@ -42,10 +42,10 @@ class History:
         reader: Reader,
         writer: Writer,
         policy: Callable[[], Policy],
-        tension: Callable[[str], float | None],
+        tensions: Callable[[list[str]], dict[str, float]],
     ) -> None:
         self._reader = reader
-        self._tension = tension
+        self._tensions = tensions
         self._closed = threading.Event()
         self._under_way = UnderWay()
         self._post_mortems = PostMortems(reader, policy)
@@ -80,8 +80,9 @@ class History:
         with self._under_way.work():
             self._catalog.catch_up()
         page = lists.sessions(self._reader, query)
+        tensions = self._tensions([summary.session_id for summary in page.sessions])
         for summary in page.sessions:
-            summary.tension = self._tension(summary.session_id)
+            summary.tension = tensions.get(summary.session_id)
         return page
 
     def loops(self, since_seconds: float | None, service: str = "", limit: int = 100) -> list[LoopGroup]:
