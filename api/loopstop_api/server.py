@@ -48,7 +48,7 @@ from loopstop_processor.store.database import Database
 from loopstop_processor.store.reader import Reader
 from loopstop_processor.store.writer import Writer
 from loopstop_processor.switchboard import Switchboard
-from loopstop_processor.upkeep.keeper import Holders, Keeper
+from loopstop_processor.upkeep.keeper import Holders
 from loopstop_processor.upkeep.retention import Retention
 
 _DRAIN_SECONDS = 10
@@ -160,7 +160,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
 
         # Only now, since a server that cannot start must delete nothing.
         holders = Holders(clients, writer, pipeline, history, orders, notices.forget)
-        keeper = stack.enter_context(closing(Keeper(holders, settings.retention)))
+        keeper = stack.enter_context(closing(board.keeper(holders, settings.retention)))
         routers = (
             otlp_http.routes(pipeline),
             control.routes(orders, lookout, control_threads),

@@ -125,7 +125,8 @@ class Pipeline:
             try:
                 self._live.forget(names)
                 self.roster.forget(names)
-                self._writer.chunker.deleted_until_ms = until_ms = max(now_ms(), not_before_ms)
+                chunker = self._writer.chunker
+                chunker.deleted_until_ms = until_ms = max(now_ms(), not_before_ms, chunker.deleted_until_ms)
                 outcome.set_result(until_ms)
             except Exception as bug:
                 outcome.set_exception(bug)

@@ -12,6 +12,8 @@ from loopstop_processor.pipeline import Pipeline
 from loopstop_processor.policy_book import PolicyBook
 from loopstop_processor.quotas import Quotas
 from loopstop_processor.roster import Roster
+from loopstop_processor.upkeep.keeper import Holders, Keeper
+from loopstop_processor.upkeep.retention import Retention
 
 T = TypeVar("T")
 
@@ -29,6 +31,9 @@ class Switchboard:
 
     def lookout(self, pipeline: Pipeline) -> Lookout:
         return Lookout(pipeline, self.orders)
+
+    def keeper(self, holders: Holders, wanted: Retention | None) -> Keeper:
+        return Keeper(holders, wanted)
 
     def relay(self, topic: str, shape: type[T], hear: Callable[[T], None]) -> Callable[[T], None]:
         """Returns a function that has each other node `hear` something. Neither may wait."""

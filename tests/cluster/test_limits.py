@@ -14,7 +14,7 @@ from tests.traces import Agent, stamped
 POLICY = """
 breaker.kills = "off"
 services.jobs.breaker = { kills = 4, cooldown_seconds = 600 }
-services.tried.breaker = { kills = 1, cooldown_seconds = 0.5 }
+services.tried.breaker = { kills = 1, share = 0, cooldown_seconds = 0.5 }
 services.shop.budgets.user.tokens_per_hour = 10_000
 services.desk.budgets.user.sessions = 1
 """

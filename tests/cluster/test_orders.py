@@ -5,7 +5,10 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.processes import Server, eventually
+from fastapi import FastAPI, Request
+
+from tests.processes import Server, eventually, serving
+from tests.traces import Agent, stamped
 
 PUSHED = 'breaker.kills = "off"\nbudgets.run.steps = 777\n'
 
@@ -59,6 +62,34 @@ def test_more_acknowledgements_than_one_message_holds_are_kept(cluster):
     words = [{"order": order, "state": "stopped", "process": "p", "session": name} for name in names]
     assert first.call("POST", "/api/v1/acknowledgements", json=words).status_code == 204
     eventually(lambda: [one["session"] for one in second.acknowledged(order, "stopped")] == names)
+
+
+def test_each_node_shows_a_notice_and_only_one_sends_it(own_cluster, session_id):
+    sent = []
+    app = FastAPI(telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False})
+
+    @app.post("/")
+    async def receive(request: Request):
+        sent.append(await request.json())
+
+    with serving(app) as url:
+        cluster = own_cluster(env={"LOOPSTOP_WEBHOOK_URL": url})
+        first, second = cluster.nodes
+        second.release(first.kill(user="someone"))
+        push(first, PUSHED)
+        second.send(stamped(Agent(session_id).prompt("Go.").loop(5).spans))
+        for node in cluster.nodes:
+            eventually(lambda node=node: len(node.get("/notices")) >= 4)
+            assert sorted(one["type"] for one in node.get("/notices")) == [
+                "kill",
+                "policy",
+                "release",
+                "stop",
+            ]
+        shown = sorted(one["id"] for one in first.get("/notices"))
+        eventually(lambda: len(sent) >= 4)
+        cluster.close()
+    assert sorted(one["id"] for one in sent) == shown
 
 
 def test_orders_and_the_policy_outlast_nodes_a_leader_and_all_of_nats(own_cluster, fleet_on):

@@ -66,7 +66,9 @@ def test_a_lost_node_keeps_a_kill_from_being_settled_until_its_agent_has_confirm
     eventually(lambda: (reach := first.get("/reach", all=True))["sessions"] and not reach["early"])
     second.process.send_signal(signal.SIGSTOP)
     known, unknown = first.kill(session="cut off"), first.kill(session="begun since")
-    done = loopstop("kill", "another", "--reason", "a drill", "--wait", "--timeout", "15", "--url", first.url)
+    done = loopstop(
+        "kill", "another", "--reason", "a drill", "--wait", "--timeout", "15s", "--url", first.url
+    )
     assert (done.returncode, f":{second.process.pid}" in done.stdout) == (1, True), done.stdout
     assert states(first.get(f"/orders/{known}/reach")) == {"cut off": "unconfirmed"}
     assert not first.get(f"/orders/{unknown}/reach")["settled"]

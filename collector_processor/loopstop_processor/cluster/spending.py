@@ -2,12 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
+from loopstop_detection.findings import Finding
 from loopstop_detection.orders import Order
 from loopstop_detection.policy import Policy
 from loopstop_detection.recent import Recent
+from loopstop_detection.session import Session
+from loopstop_detection.step import Step
 from loopstop_processor.cluster.tally import Tally
 from loopstop_processor.control_file import ControlFile
 from loopstop_processor.order_book import OrderBook
@@ -89,9 +92,9 @@ class SharedSpending(Spending):
             self._saved_at = self._clock()
             super().tend()
 
-    def _is_ordered(self, budget: Budget) -> bool:
+    def _count(self, step: Step, session: Session, tokens: int, dollars: float) -> Iterator[Finding]:
         self._take_changes()
-        return super()._is_ordered(budget)
+        return super()._count(step, session, tokens, dollars)
 
     def _review(self, budget: Budget, order: Order, terms: Terms | None, now: float) -> None:
         if terms and self._orders.stands(order) and not self._over_until(terms, now):

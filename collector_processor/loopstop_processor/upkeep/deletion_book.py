@@ -16,12 +16,12 @@ DELETED_REASON = "a detector ordered this, and the data that says why has been d
 # An order waits for the file while these are worked on.
 _NAMES_AT_ONCE = 200
 _OF_THEM = "session IN (SELECT value FROM json_each(:names))"
-_FROM_FINDINGS = f"""
+FROM_FINDINGS = f"""
     WHERE {_OF_THEM} AND json_extract(body, '$.finding') IS NOT NULL
     AND julianday(json_extract(body, '$.created_at')) <= julianday(:until)
 """
-_REWORD = f"UPDATE orders SET body = json_set(body, '$.reason', :reason) {_FROM_FINDINGS}"
-_UNCONFIRM = f"DELETE FROM acknowledgements WHERE {_OF_THEM} AND julianday(at) <= julianday(:until)"
+_REWORD = f"UPDATE orders SET body = json_set(body, '$.reason', :reason) {FROM_FINDINGS}"
+UNCONFIRM = f"DELETE FROM acknowledgements WHERE {_OF_THEM} AND julianday(at) <= julianday(:until)"
 _RECORDS = "SELECT id, at, session, user, author, reason, sessions, spans, done_at FROM deletions"
 
 
@@ -88,11 +88,9 @@ class DeletionBook:
             names = json.dumps(due.names[start : start + _NAMES_AT_ONCE])
             values = {"names": names, "until": until, "reason": DELETED_REASON}
             with self._file.held() as db, db:
-                reworded = {
-                    row["id"] for row in db.execute(f"SELECT id FROM orders {_FROM_FINDINGS}", values)
-                }
+                reworded = {row["id"] for row in db.execute(f"SELECT id FROM orders {FROM_FINDINGS}", values)}
                 db.execute(_REWORD, values)
-                db.execute(_UNCONFIRM, values)
+                db.execute(UNCONFIRM, values)
             if reworded:
                 self._orders.reword(reworded, DELETED_REASON)
         with self._file.held() as db, db:

@@ -45,10 +45,10 @@ class Holders:
 class Keeper:
     """Safe to share between threads. Every question raises Unavailable while a store is away."""
 
-    def __init__(self, holders: Holders, wanted: Retention | None) -> None:
+    def __init__(self, holders: Holders, wanted: Retention | None, book: DeletionBook | None = None) -> None:
         """With no retention wanted, the store keeps the one that it has."""
         self._holders, self._wanted = holders, wanted
-        self._reader, self._book = Reader(holders.clients), DeletionBook(holders.orders)
+        self._reader, self._book = Reader(holders.clients), book or DeletionBook(holders.orders)
         self._retention: Retention | None = None
         self._renewed_at: float | None = None
         self._is_audited = False
@@ -65,7 +65,7 @@ class Keeper:
         """Returns once it is on record. From then on it will be finished, whatever happens."""
         found = select(self._reader, whose)
         # The stored time counts too, in case the clock has been put back.
-        until_ms = self._holders.pipeline.forget(set(found.names), found.last_received_ms)
+        until_ms = self._cut_off(set(found.names), found.last_received_ms)
         deletion = self.deletion(self._book.enter(whose, found, until_ms, author, reason))
         self._asked.set()
         assert deletion
@@ -140,8 +140,9 @@ class Keeper:
     def _audit_once(self, change: str) -> None:
         """It comes before the change, which may take many tries."""
         if not self._is_audited:
-            with self._holders.orders.file.held() as db, db:
-                audit.write(db, "retention", "serve", "--retention", detail=change)
+            self._holders.orders.journal.commit(
+                audit.Note("retention", "serve", "--retention", detail=change)
+            )
             self._is_audited = True
 
     def _renew_aliases(self, kept: Retention) -> None:
@@ -159,19 +160,27 @@ class Keeper:
             self._book.finish(due)
 
     def _purge(self, due: Due) -> None:
-        holders, names = self._holders, set(due.names)
+        names = set(due.names)
+        with self._holders.clients.for_long_work() as client:
+            self._flush()
+            purge(client, due, lambda: self._forget(names), self._pause)
+        self._forget_history(names)
 
-        def forget() -> None:
-            # Again, since a session that went on may have been rebuilt from the spans that are gone now.
-            holders.pipeline.forget(names)
-            holders.history.forget(names)
-            holders.forget_notices(names)
+    def _cut_off(self, names: set[str], not_before_ms: int) -> int:
+        return self._holders.pipeline.forget(names, not_before_ms)
 
-        with holders.clients.for_long_work() as client:
-            # Rows from before the deletion may still be on their way to the store.
-            flushed: Future[Unavailable | None] = Future()
-            holders.writer.write(Rows(), flushed.set_result)
-            if failure := flushed.result():
-                raise Unavailable(str(failure))
-            purge(client, due, forget, self._pause)
-        holders.history.forget(names)
+    def _flush(self) -> None:
+        """Rows from before the deletion may still be on their way to the store."""
+        flushed: Future[Unavailable | None] = Future()
+        self._holders.writer.write(Rows(), flushed.set_result)
+        if failure := flushed.result():
+            raise Unavailable(str(failure))
+
+    def _forget(self, names: set[str]) -> None:
+        """Again, since a session that went on may have been rebuilt from the spans that are gone now."""
+        self._holders.pipeline.forget(names)
+        self._holders.history.forget(names)
+        self._holders.forget_notices(names)
+
+    def _forget_history(self, names: set[str]) -> None:
+        self._holders.history.forget(names)
