@@ -34,11 +34,12 @@ def test_a_users_data_leaves_every_node_and_sessions_that_go_on_are_stored_whole
     for node in cluster.nodes:
         eventually(lambda node=node: node.get("/notices") and disk.holding(node.data, process))
         assert secret in node.call("GET", "/api/v1/postmortems/ada 0").text
+    assert disk.holding(cluster.folder / "engine", secret)
     away.stop(signal.SIGTERM)
 
     deletion = ask_to_delete(second, user="ada")
     wait_until_done(first, deletion)
-    assert disk.holding(cluster.clickhouse.folder / "clickhouse", secret) == []
+    assert disk.holding(cluster.folder / "engine", secret) == []
     for node in (first, second, away.start(), cluster.add_node()):
         assert node.get(f"/deletions/{deletion}")["done_at"]
         assert [(one["reason"], one["acknowledgements"]) for one in node.get("/kills")] == [

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI, Request
 
+from tests.api.test_alerts import SECRET
 from tests.processes import Server, eventually, serving
 from tests.traces import Agent, stamped
 
@@ -70,10 +71,10 @@ def test_each_node_shows_a_notice_and_only_one_sends_it(own_cluster, session_id)
 
     @app.post("/")
     async def receive(request: Request):
-        sent.append(await request.json())
+        sent.extend((await request.json())["data"])
 
     with serving(app) as url:
-        cluster = own_cluster(env={"LOOPSTOP_WEBHOOK_URL": url})
+        cluster = own_cluster(env={"LOOPSTOP_WEBHOOK_URL": url, "LOOPSTOP_WEBHOOK_SECRET": SECRET})
         first, second = cluster.nodes
         second.release(first.kill(user="someone"))
         push(first, PUSHED)

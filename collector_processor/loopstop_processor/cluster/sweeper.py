@@ -1,4 +1,4 @@
-"""Keeps the journal from growing with confirmations, which are most of it. Nodes keep their copies of them."""
+"""Keeps the journal from growing with confirmations, which are most of it. Nodes keep their copies."""
 
 import threading
 from contextlib import suppress
