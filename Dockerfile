@@ -1,14 +1,15 @@
-FROM python:3.12-slim
+FROM python:3.11.14-slim-bookworm
 
 COPY . /source
 RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[server]" \
-    && useradd --system --create-home loopstop \
-    && install -d -o loopstop -m 700 /data
+    && useradd --uid 10001 --user-group --create-home loopstop \
+    && install -d -o loopstop -g loopstop -m 700 /data
 
-USER loopstop
+# By number, so that Kubernetes can tell that it is not root.
+USER 10001
 VOLUME /data
 EXPOSE 4317 4318
-HEALTHCHECK --interval=10s --start-period=30s \
+HEALTHCHECK --interval=5s --start-period=90s \
     CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:4318/healthz', timeout=3)"]
 
 # On any address but loopback the server needs LOOPSTOP_TOKEN.

@@ -8,6 +8,7 @@ UV := $(BIN)/uv --quiet
 
 FRAMEWORKS := common crewai strands
 ENVIRONMENTS := $(VENV)/environments
+PROGRAMS := $(ENVIRONMENTS)/programs
 LOWEST := $(ENVIRONMENTS)/lowest
 TESTS_crewai := $(wildcard tests/frameworks/test_crewai*.py)
 TESTS_strands := $(wildcard tests/frameworks/test_strands*.py)
@@ -47,8 +48,15 @@ test-limits: $(INSTALLED) ## Send a server poisonous spans, and bombs under a me
 test-faults: $(INSTALLED) ## Crash a real server, stall its store and fill its disk
 	$(BIN)/python -m pytest -n 2 -m faults tests/faults $(ARGS)
 
-test-cluster: $(INSTALLED) ## Run several servers on three NATS nodes, and kill some (needs nats-server)
-	$(BIN)/python -m pytest -m cluster tests/cluster $(ARGS)
+test-cluster: $(INSTALLED) $(PROGRAMS)/.installed ## Run several servers on three NATS nodes, kill some, and check the compose file
+	@.ci/need nats-server
+	PROGRAMS=$(abspath $(PROGRAMS))/bin $(BIN)/python -m pytest -m cluster tests/cluster $(ARGS)
+
+# Debian's builds of these two are too old for the compose file.
+$(PROGRAMS)/.installed: | $(INSTALLED)
+	@command -v micromamba > /dev/null || { echo "This needs micromamba, to install docker-compose and nginx."; exit 1; }
+	@micromamba create --quiet --yes --prefix $(abspath $(PROGRAMS)) --channel conda-forge docker-compose nginx
+	@touch $@
 
 test-api: $(INSTALLED) ## Send the server thousands of requests made from its OpenAPI document
 	$(BIN)/python -m pytest -m fuzz $(ARGS)

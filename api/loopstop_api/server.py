@@ -149,6 +149,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
         push = Push(orders)
         policies.spread(policy_book, pipeline, push)
         policy_file.watch()
+        pipeline.on_take_over = history.take_over
 
         grpc_server = otlp_grpc.create_server(pipeline, settings.tokens)
         try:

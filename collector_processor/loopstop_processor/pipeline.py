@@ -73,6 +73,8 @@ class Pipeline:
     ) -> None:
         """`on_finding` hears of each finding once, and whether it stops the agent. It must not wait."""
         self._on_finding = on_finding
+        # Called on gaining the work of another node. It must not wait.
+        self.on_take_over: Callable[[], None] = lambda: None
         self._counts: Counter[str] = Counter()
         self._orders = orders
         self._writer = writer

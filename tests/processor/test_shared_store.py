@@ -11,6 +11,7 @@ from loopstop_processor.store.rows import now_ms
 from loopstop_processor.upkeep import purge
 from loopstop_processor.upkeep.deletion_book import Due
 from tests.history.archive import Archive, looping, working
+from tests.processes import eventually
 
 
 @pytest.fixture
@@ -72,3 +73,13 @@ def test_a_deletion_takes_the_same_rows_with_replicas_as_without(archive, is_rep
         purge.purge(client, due, lambda: archive.history.forget(set(names)), lambda: time.sleep(0.01))
     for table in ("spans", "findings", "aliases", "sessions"):
         assert archive.reader.query(f"SELECT DISTINCT session_id FROM {table}", {}) == [("kept",)]
+
+
+def test_what_a_dead_node_stored_is_listed_and_examined_by_the_one_that_takes_over(archive):
+    assert archive.ids() == []
+    archive.writer.on_stored = lambda _: None
+    archive.store("stuck", looping("stuck").spans)
+    assert archive.ids() == []
+    archive.history.take_over()
+    assert archive.ids() == ["stuck"]
+    eventually(lambda: archive.loops("test"))

@@ -1,5 +1,6 @@
 """The `demo` command."""
 
+import os
 import signal
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from typing import Annotated
 import typer
 
 from loopstop_cli.demo import fleet
+from loopstop_cli.remote import ask
 from loopstop_cli.terminal import SERVER_MODULES, Failure, plural, require_server_extra
 
 _CAST = """\
@@ -26,18 +28,24 @@ _STOPPED = "Loopstop stopped this agent: "
 
 def demo(
     once: Annotated[bool, typer.Option("--once", help="Exit when the agents are done.")] = False,
+    url: Annotated[
+        str | None,
+        typer.Option(help="Use this server and LOOPSTOP_TOKEN, and exit. [default: a throwaway one]"),
+    ] = None,
 ) -> None:
     """Watch a small fleet of agents finish or be stopped. Needs no API key: the model is scripted."""
     require_server_extra("demo", (*SERVER_MODULES, "openai"))
     # So that these also end the child processes and remove the data.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
+    if url:
+        _visit(url)
+        return
     with tempfile.TemporaryDirectory(prefix="loopstop-demo-") as folder, fleet.server(Path(folder)) as url:
         typer.echo(f"A Loopstop server is listening on {url}, with throwaway data in {folder}.\n\n{_CAST}")
-        surprises = _run_fleet(url)
+        surprises = _run_fleet(url, {})
         _show_reports(url)
-        if surprises:
-            raise Failure(f"the demo did not go as scripted for: {', '.join(surprises)}")
+        _insist_on_none(surprises)
         if not once:
             with suppress(KeyboardInterrupt):
                 typer.echo(
@@ -47,14 +55,26 @@ def demo(
                 signal.pause()
 
 
-def _run_fleet(url: str) -> list[str]:
+def _visit(url: str) -> None:
+    ask(url, "GET", "/check")
+    typer.echo(_CAST)
+    _insist_on_none(_run_fleet(url, {"LOOPSTOP_TOKEN": os.environ.get("LOOPSTOP_TOKEN", "")}))
+    typer.echo("\nTheir sessions are in the server's dashboard.")
+
+
+def _insist_on_none(surprises: list[str]) -> None:
+    if surprises:
+        raise Failure(f"the demo did not go as scripted for: {', '.join(surprises)}")
+
+
+def _run_fleet(url: str, settings: dict[str, str]) -> list[str]:
     """Show each agent's end. Returns the names of those that did not end as they should."""
     from loopstop.testing import ScriptedModel
     from loopstop_cli.demo.script import Script
 
     script, surprises = Script(), []
     with ScriptedModel(script) as model:
-        for outcome in fleet.run_agents(url, model.environment):
+        for outcome in fleet.run_agents(url, model.environment | settings):
             reasons = [line for line in outcome.complaints.splitlines() if line.startswith(_STOPPED)]
             if reasons:
                 word, colour, detail = "stopped ", "red", reasons[0].removeprefix(_STOPPED)

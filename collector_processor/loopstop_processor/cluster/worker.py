@@ -120,6 +120,7 @@ class Worker(Pipeline):
 
     def gain(self, partitions: set[int]) -> None:
         self._recall.survey()
+        self.on_take_over()
         self._exports.put(lambda: self._live.held.update(partitions))
 
     def lose(self, partitions: set[int], unstored: list[list[int]], is_orderly: bool) -> None:

@@ -96,6 +96,11 @@ class History:
         self._post_mortems.forget(names)
         self._catalog.note(names)
 
+    def take_over(self) -> None:
+        """Do what another node has left undone. This does not wait."""
+        self._catalog.doubt()
+        self._examiner.doubt()
+
     def is_empty(self) -> bool:
         return not self._reader.query("SELECT 1 FROM spans LIMIT 1", {})
 

@@ -43,6 +43,11 @@ class Catalog:
             if len(self._changed) > _MOST_CHANGED:
                 self._changed, self._has_missed = set(), True
 
+    def doubt(self) -> None:
+        """Another process has stored rows, and may have ended before it listed them."""
+        with self._noting:
+            self._has_missed = True
+
     def catch_up(self) -> None:
         """When this returns, the table has all that was stored before the call. Raises Unavailable."""
         with self._listing:

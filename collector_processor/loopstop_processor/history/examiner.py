@@ -48,6 +48,10 @@ class Examiner:
                 else:
                     self._has_missed = True
 
+    def doubt(self) -> None:
+        """Another process may have ended with sessions due."""
+        self._has_missed = True
+
     def hurry(self, session_id: str) -> None:
         """Someone is looking at this session."""
         with self._lock:
