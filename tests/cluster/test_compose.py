@@ -129,7 +129,8 @@ def test_the_services_run_as_they_are_written_stop_the_demos_loops_and_outlive_a
 
         def listed_services():
             url = f"http://127.0.0.1:{gateway}/api/v1/sessions"
-            sessions = requests.get(url, headers={"Authorization": BEARER}, timeout=60).json()
+            answer = requests.get(url, headers={"Authorization": BEARER}, timeout=60)
+            sessions = answer.json() if answer.ok else ()
             return {name for one in sessions for name in (one["session_id"], *one["services"])}
 
         eventually(

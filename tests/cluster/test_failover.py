@@ -48,6 +48,8 @@ def test_an_agent_leaves_a_node_that_is_cut_off_and_takes_its_old_orders_only_fo
         eventually(lambda: not lifecycle.runtime().link.feed.connected)
         assert is_refused("late")
 
+        # So that no order is carried over.
+        loopstop.init(url="off")
         loopstop.init(url=urls)
         eventually(lambda: is_refused("early"))
         assert not is_refused("late")
