@@ -205,6 +205,8 @@ def test_a_sort_that_is_larger_than_a_querys_memory_spills_to_the_disk(store):
 
 
 def test_the_engine_has_each_setting_that_it_is_given_and_no_cap_that_would_refuse_inserts(store):
+    if not store.database.is_embedded:
+        pytest.skip("a server has its own settings")
     given = {
         one.tag: one.text for one in ElementTree.parse(embedded.OPTIONS["config-file"]).iter() if not len(one)
     }
