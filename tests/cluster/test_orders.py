@@ -137,6 +137,34 @@ def test_orders_and_the_policy_outlast_nodes_a_leader_and_all_of_nats(own_cluste
     assert (standing(third) > given, policy(third)) == (True, (2, PUSHED))
 
 
+def test_nodes_give_back_what_nats_has_lost_of_late(own_cluster, tmp_path):
+    cluster = own_cluster(nodes=1)
+    nats, node = cluster.nats, cluster.nodes[0]
+
+    def while_nats_is_down(change):
+        for name in nats.processes:
+            nats.processes[name].terminate()
+            nats.processes[name].wait()
+        for name in nats.processes:
+            change(nats.folder / name, tmp_path / name)
+            nats.start(name)
+
+    def restore(store, backup):
+        shutil.rmtree(store)
+        shutil.copytree(backup, store)
+
+    while_nats_is_down(shutil.copytree)
+    lost = eventually(
+        lambda: (response := try_kill(node, user="since the backup")).ok and response.json()["id"]
+    )
+    node.stop()
+    while_nats_is_down(restore)
+    other = cluster.add_node()
+    given = {other.kill(user=f"user {number}") for number in range(5)}
+    node.start()
+    eventually(lambda: standing(node) == standing(other) >= given | {lost})
+
+
 def test_a_server_that_becomes_a_node_brings_its_orders_audit_log_and_policy(own_cluster, own_server):
     cluster = own_cluster(nodes=1)
     alone = own_server("--policy", cluster.policy)

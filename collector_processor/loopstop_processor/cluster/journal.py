@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from loopstop_processor.cluster.connection import RETRY_SECONDS, START_SECONDS, Connection
-from loopstop_processor.cluster.log import Entry, Log
+from loopstop_processor.cluster.log import Entry, Extent, Log
 from loopstop_processor.cluster.packing import pack, unpack
 from loopstop_processor.control_file import ControlFile
 from loopstop_processor.errors import CannotStart, Unavailable
@@ -26,10 +26,12 @@ logger = logging.getLogger("loopstop.cluster")
 # Counted from when NATS last answered: enough for an election, and no wait at all in a long outage.
 _PATIENCE_SECONDS = {False: 12.0, True: 60.0}
 _LOOK_SECONDS = 0.5
+_DOUBT_SECONDS = 2.0
 # A copy is whole once it has had all that the bucket held, and sound while it has skipped nothing.
 _PLACE = """
     CREATE TABLE IF NOT EXISTS cluster_place (
-        bucket TEXT NOT NULL, revision INTEGER NOT NULL, is_whole INTEGER NOT NULL, is_sound INTEGER NOT NULL
+        bucket TEXT NOT NULL, revision INTEGER NOT NULL, key TEXT NOT NULL,
+        is_whole INTEGER NOT NULL, is_sound INTEGER NOT NULL
     )
 """
 
@@ -55,7 +57,8 @@ class SharedJournal(Journal):
             db.execute(_PLACE)
             place = db.execute("SELECT * FROM cluster_place WHERE is_sound").fetchone()
         self._bucket: str | None = place["bucket"] if place else None
-        self._revision: int = place["revision"] if place else 0
+        # The revision and the key of the last change that was applied.
+        self._place: tuple[int, str] = (place["revision"], place["key"]) if place else (0, "")
         self._is_whole = bool(place and place["is_whole"])
 
     def join(self, hand_over: Callable[[], None]) -> None:
@@ -135,7 +138,7 @@ class SharedJournal(Journal):
         deadline = self._answered_at + patience
         while True:
             try:
-                self._read(self.log.put(key, value, once=True))
+                self._read_on(self.log.put(key, value, once=True))
                 if key in self._awaited:
                     # The bucket is not the one that this copy has followed.
                     self._look()
@@ -160,7 +163,7 @@ class SharedJournal(Journal):
             self._rung.clear()
             try:
                 if is_rung:
-                    self._read(self._rung_for)
+                    self._read_on(self._rung_for)
                 if self.seconds_behind() >= _LOOK_SECONDS:
                     self._look()
                     trouble = ""
@@ -171,9 +174,12 @@ class SharedJournal(Journal):
                 trouble = str(error)
 
     def _look(self) -> None:
-        asked_at, extent = time.monotonic(), self.log.extent()
+        asked_at, had = time.monotonic(), (self._bucket, *self._place)
+        extent = self.log.extent()
+        is_stranger = self._is_stranger(extent, *had)
         with self._reading:
-            if extent.identity != self._bucket:
+            # Unless another thread has just seen to it.
+            if is_stranger and self._bucket == had[0] and self._place[0] >= had[1]:
                 self._hand_over()
                 self._start_over(extent.identity)
                 extent = self.log.extent()
@@ -184,18 +190,30 @@ class SharedJournal(Journal):
             self._is_whole = True
         self._answered_at = asked_at
 
+    def _is_stranger(self, extent: Extent, bucket: str | None, revision: int, key: str) -> bool:
+        """Whether it is another bucket, or has lost its end, as when NATS is restored from a backup."""
+        if extent.identity != bucket or extent.last < revision:
+            return True
+        found = next(self.log.read(revision - 1, revision), None) if revision else None
+        return found is not None and found.revision == revision and found.key != key
+
     def _start_over(self, bucket: str) -> None:
         """Orders stay, so that they hold meanwhile. What is numbered comes back in the bucket's order."""
         with self.file.held() as db, db:
             for table in ("audit", "policies", "cluster_place"):
                 db.execute(f"DELETE FROM {table}")
-            db.execute("INSERT INTO cluster_place VALUES (?, 0, FALSE, TRUE)", (bucket,))
-        self._bucket, self._revision, self._is_whole, self._rung_for = bucket, 0, False, 0
+            db.execute("INSERT INTO cluster_place VALUES (?, 0, '', FALSE, TRUE)", (bucket,))
+        self._bucket, self._place, self._is_whole, self._rung_for = bucket, (0, ""), False, 0
+
+    def _read_on(self, until: int) -> None:
+        if self.seconds_behind() > _DOUBT_SECONDS:
+            self._look()
+        self._read(until)
 
     def _read(self, until: int) -> None:
-        if until > self._revision:
+        if until > self._place[0]:
             with self._reading:
-                for entry in self.log.read(self._revision, until):
+                for entry in self.log.read(self._place[0], until):
                     self._apply(entry)
 
     def _apply(self, entry: Entry) -> None:
@@ -205,8 +223,8 @@ class SharedJournal(Journal):
             with self.file.held() as db:
                 with db:
                     sequel = self._handle(db, kind, entry)
-                    db.execute("UPDATE cluster_place SET revision = ?", (entry.revision,))
-                self._revision = entry.revision
+                    db.execute("UPDATE cluster_place SET revision = ?, key = ?", (entry.revision, entry.key))
+                self._place = entry.revision, entry.key
                 if sequel:
                     sequel()
         finally:

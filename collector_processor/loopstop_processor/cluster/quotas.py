@@ -65,7 +65,7 @@ class SharedQuotas(Quotas):
                 self._leases.release(LEASE)
 
     async def _count(self, question: bytes) -> bytes:
-        if not (self._is_counting and self._leases.holder(LEASE) == self._wire.node):
+        if not (self._is_counting and self._leases.holds(LEASE)):
             return b""
         requests = unpack(list[QuotaRequest], question)
         answers = await super().answer(requests)
