@@ -116,7 +116,9 @@ def test_the_services_run_as_they_are_written_stop_the_demos_loops_and_outlive_a
             "listen 4317": f"listen 127.0.0.1:{grpc_gateway}",
         }
         (tmp_path / "nginx.conf").write_text(replaced(text, listening | {"/tmp/": f"{tmp_path}/"}))
-        options = ("-c", tmp_path / "nginx.conf", "-e", "stderr", "-g", "daemon off; master_process off;")
+        # Under root it would look for a group named nobody.
+        alone = "daemon off; master_process off; user root root;"
+        options = ("-c", tmp_path / "nginx.conf", "-e", "stderr", "-g", alone)
         start("gateway", [program("nginx"), *options], {})
         await_health("gateway", {"4318": gateway})
 
