@@ -50,6 +50,12 @@ def store(new_database):
         yield opened
 
 
+@pytest.fixture
+def _embedded_only(store):
+    if not store.database.is_embedded:
+        pytest.skip("a server has its own settings")
+
+
 def long_run(steps):
     words, agent = random.Random(1), Agent(plain=True).prompt("Research it.")
     for page in range(steps):
@@ -183,6 +189,7 @@ def test_only_a_stored_span_ends_a_failure(store, session_id):
     assert not store.writer.failing
 
 
+@pytest.mark.usefixtures("_embedded_only")
 def test_a_query_that_needs_too_much_memory_fails_alone_and_says_so(store, session_id):
     with pytest.raises(Unavailable, match="memory limit exceeded"):
         store.reader.query(
@@ -192,6 +199,7 @@ def test_a_query_that_needs_too_much_memory_fails_alone_and_says_so(store, sessi
     assert len(store.spans(session_id)) == 1
 
 
+@pytest.mark.usefixtures("_embedded_only")
 def test_a_sort_that_is_larger_than_a_querys_memory_spills_to_the_disk(store):
     rows = embedded.QUERY_BYTES // 1000 * 5 // 4
     query = f"""
@@ -204,9 +212,8 @@ def test_a_sort_that_is_larger_than_a_querys_memory_spills_to_the_disk(store):
         store.reader.query(f"{query}, max_bytes_before_external_sort = 0", {})
 
 
+@pytest.mark.usefixtures("_embedded_only")
 def test_the_engine_has_each_setting_that_it_is_given_and_no_cap_that_would_refuse_inserts(store):
-    if not store.database.is_embedded:
-        pytest.skip("a server has its own settings")
     given = {
         one.tag: one.text for one in ElementTree.parse(embedded.OPTIONS["config-file"]).iter() if not len(one)
     }
