@@ -175,7 +175,7 @@ def test_a_failed_insert_is_reported_and_its_retry_is_stored_whole(store, sessio
     assert store.spans(f"{session_id}-trace") == spans
 
 
-def test_only_a_stored_span_ends_a_failure(store, session_id):
+def test_a_write_of_nothing_does_not_end_a_failure(store, session_id):
     store.client.command("RENAME TABLE spans TO elsewhere")
     outcomes = [store.write(session_id, request(spans)) is None for spans in (long_run(1), [])]
     store.client.command("RENAME TABLE elsewhere TO spans")

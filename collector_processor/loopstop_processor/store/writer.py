@@ -131,6 +131,7 @@ class Writer:
     def _commit(self, group: list[Rows]) -> None:
         self._owe(group)
         spans = [row for rows in group for row in rows.spans]
+        has_rows = bool(spans) or any(self._owed.values())
         new_chunks = self.chunker.move(spans)
         self._insert("chunks", list(new_chunks.values()))
         self.chunker.note_stored(new_chunks)
@@ -142,7 +143,7 @@ class Writer:
                 for _ in rows:
                     owed.popleft()
         self._insert("spans", spans)
-        if spans and self._failed:
+        if has_rows and self._failed:
             logger.warning("Spans are being stored again.")
             self._failed = False
 
