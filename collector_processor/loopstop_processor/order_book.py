@@ -52,7 +52,7 @@ _ACKNOWLEDGED_AS_JSON = """
 """
 _MAY_STAND = """
     SELECT body FROM orders WHERE released_at IS NULL
-    AND coalesce(julianday(json_extract(body, '$.expires_at')) > julianday('now', '-1 minute'), TRUE)
+    AND coalesce(julianday(json_extract(body, '$.expires_at')) > julianday(?, '-1 minute'), TRUE)
     ORDER BY rowid
 """
 # The last column says whether a row is wanted even if the order has not reached that work before.
@@ -85,7 +85,7 @@ class OrderBook:
         self._listeners: list[Listener] = []
         self._swept_at = _now()
         with file.held() as db:
-            for row in db.execute(_MAY_STAND):
+            for row in db.execute(_MAY_STAND, (_now().isoformat(),)):
                 if (order := Order.model_validate_json(row["body"])).stands(_now()):
                     self._standing.add(order)
 
