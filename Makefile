@@ -14,8 +14,9 @@ TESTS_strands := $(wildcard tests/frameworks/test_strands*.py)
 TESTS_common := $(filter-out $(TESTS_crewai) $(TESTS_strands),$(wildcard tests/frameworks/test_*.py))
 TESTS_lowest := tests/frameworks/test_openai_client.py tests/frameworks/test_anthropic_client.py \
 	-k 'not tool_runner and not example and not second_session'
+BENCHMARKS ?= ingest kill_latency loop_latency engine patterns sessions history storage agent
 
-.PHONY: help install demo bench test test-browser test-fleet test-limits test-faults test-api test-install test-frameworks test-node test-lowest lint format pins
+.PHONY: help install demo bench bench-phoenix test test-browser test-fleet test-limits test-faults test-api test-install test-frameworks test-node test-lowest lint format pins
 
 help: ## Show this list
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -75,10 +76,13 @@ test-lowest: $(INSTALLED) ## Run the agent's library on the lowest versions that
 	@$(UV) pip install --python $(LOWEST) --constraints $(LOWEST)/held.txt --group harness
 	SERVER_PYTHON=$(abspath $(BIN))/python $(LOWEST)/bin/python -m pytest -n 2 $(TESTS_lowest) $(ARGS)
 
-bench: $(INSTALLED) ## Measure the engine's cost per step, the time that a kill takes, and a large history's pages
-	$(BIN)/python benchmarks/engine.py
-	$(BIN)/python benchmarks/kill_latency.py
-	$(BIN)/python benchmarks/history.py
+bench: $(INSTALLED) ## Run each benchmark in turn, on a machine with nothing else to do (BENCHMARKS=ingest for one)
+	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done
+
+bench-phoenix: $(INSTALLED) ## Compare the cost of a span with arize-phoenix's, in an environment of its own
+	@$(UV) venv --allow-existing --python $(BIN)/python $(ENVIRONMENTS)/phoenix
+	@$(UV) pip install --python $(ENVIRONMENTS)/phoenix --group phoenix
+	$(BIN)/python benchmarks/against_phoenix.py $(ENVIRONMENTS)/phoenix/bin/python
 
 lint: $(INSTALLED) ## Run ruff, strict mypy and import-linter
 	$(BIN)/ruff check .
