@@ -88,7 +88,8 @@ lint: $(INSTALLED) ## Run ruff, strict mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy benchmarks examples/agent.py examples/scripted.py
+	$(BIN)/mypy benchmarks
+	$(BIN)/mypy examples/agent.py examples/scripted.py
 	$(BIN)/lint-imports
 
 format: $(INSTALLED) ## Format the code

@@ -25,8 +25,9 @@ from loopstop_processor.user_sessions import UserSessions
 
 MAX_SESSIONS = 125_000
 IDLE_SECONDS = 1800
-# The others are packed.
-SESSIONS_AT_HAND = 5000
+# The others are packed. Doing and undoing that costs as much as ten steps, so it waits until room is needed.
+SESSIONS_AT_HAND = 20_000
+_PACKED_PER_PLACE = 5
 # Of one session. Past this, they are judged without waiting any longer for others.
 MAX_WAITING_STEPS = 10_000
 _TRACES = 200_000
@@ -298,7 +299,9 @@ class LiveSessions:
     def _keep_at_hand(self, key: str) -> None:
         self._at_hand[key] = None
         self._at_hand.move_to_end(key)
-        if len(self._at_hand) > SESSIONS_AT_HAND:
+        packed = max(0, len(self._sessions) - len(self._at_hand))
+        places = max(SESSIONS_AT_HAND // 4, SESSIONS_AT_HAND - packed // _PACKED_PER_PLACE)
+        for _ in range(min(2, len(self._at_hand) - places)):
             idlest, _ = self._at_hand.popitem(last=False)
             if live := self._sessions.get(idlest):
                 live.engine.pack()
