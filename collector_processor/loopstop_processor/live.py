@@ -300,7 +300,7 @@ class LiveSessions:
         self._at_hand[key] = None
         self._at_hand.move_to_end(key)
         packed = max(0, len(self._sessions) - len(self._at_hand))
-        places = max(SESSIONS_AT_HAND // 4, SESSIONS_AT_HAND - packed // _PACKED_PER_PLACE)
+        places = max(math.ceil(SESSIONS_AT_HAND / 4), SESSIONS_AT_HAND - packed // _PACKED_PER_PLACE)
         for _ in range(min(2, len(self._at_hand) - places)):
             idlest, _ = self._at_hand.popitem(last=False)
             if live := self._sessions.get(idlest):
