@@ -89,7 +89,7 @@ def _from_files(paths: list[Path], policy: str | None, meter: Meter) -> tuple[li
     from loopstop_detection.dialects import read_step
 
     rules = chosen_policy(policy if policy is not None else os.environ.get("LOOPSTOP_POLICY") or "default")
-    inputs = Inputs(paths, meter)
+    inputs = Inputs(paths, meter, if_name=". For a session in the server's store, give --session")
     sessions = replay.by_session(inputs.read(lambda received: read_step(received.span)))
     return [_Case(Recording(*one), rules) for one in sessions.items()], not inputs.any_unreadable
 

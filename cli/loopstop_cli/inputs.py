@@ -21,7 +21,9 @@ _STRAYS_NAMED = 3
 class Inputs:
     """Says what it cannot read, and goes on to the rest."""
 
-    def __init__(self, paths: list[Path], meter: Meter) -> None:
+    def __init__(self, paths: list[Path], meter: Meter, if_name: str = "") -> None:
+        """`if_name` is advice for a missing path that looks like a bare name."""
+        self._if_name = if_name
         self.any_unreadable = False
         self._paths = paths
         self._meter = meter
@@ -35,7 +37,8 @@ class Inputs:
             try:
                 yield from self._file(path, convert)
             except BadTrace as error:
-                self._refuse(path, error)
+                is_name = path != STANDARD_INPUT and str(path) == path.stem and not os.path.lexists(path)
+                self._refuse(path, f"{error}{self._if_name * is_name}")
 
     def _folder(self, folder: Path, convert: Callable[[Received], T]) -> Iterator[T]:
         files, strays = list(self._files_in(folder)), []

@@ -35,13 +35,24 @@ def client_for(url: str | None) -> "Client":
     from loopstop._internal.client import Client
     from loopstop._internal.settings import DEFAULT_URL, checked_url
 
+    token = os.environ.get("LOOPSTOP_TOKEN", "").strip()
+    # A header is in Latin-1.
+    if not token.isprintable() or any(ord(one) > 0xFF for one in token):
+        raise Failure(
+            "LOOPSTOP_TOKEN holds a character that cannot be sent, such as a curly quote or a line break"
+        )
     try:
-        return Client(checked_url(url or DEFAULT_URL), os.environ.get("LOOPSTOP_TOKEN"))
+        return Client(checked_url(url or DEFAULT_URL), token)
     except ValueError as error:
         raise Failure(str(error)) from None
 
 
 def failure_of(error: "ServerError") -> Failure:
+    # Each route words its own 404, so these bare words mean that there is no route.
+    if (error.status, str(error)) == (404, "Not Found"):
+        return Failure(
+            "the server has no such route: give its URL with no path, such as http://127.0.0.1:4318"
+        )
     advice = "" if error.status else "; start one with `loopstop serve`, or set LOOPSTOP_URL"
     return Failure(f"{error}{advice}")
 

@@ -74,6 +74,8 @@ def export(
     if sessions and (since or service):
         raise typer.BadParameter("name sessions, or choose them with --since and --service, but not both")
     path = None if output == Path("-") else output
+    if path and path.name.removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson")):
+        raise typer.BadParameter("export writes protobuf, not JSON: end the name with .pb or .pb.gz")
     if path is None and sys.stdout.isatty():
         raise typer.BadParameter("protobuf is not for a terminal: give --output, or redirect it")
     count = 0

@@ -159,3 +159,25 @@ def test_a_viewer_sees_whom_enforcing_would_kill_and_which_kill_may_be_false(gua
     assert "Budgets per user or service are not replayed" in text
     text = command(guarded, *backtest, tmp_path / "observe.toml", token=VIEWER).stdout
     assert 'it kills nobody. With mode = "enforce" it would stop 2 sessions.' in text
+
+
+def test_a_token_may_end_in_a_line_break_and_a_misquoted_one_is_named(guarded):
+    assert command(guarded, "loops", token=f"{VIEWER}\r\n").returncode == 0
+    refusal = complaint(command(guarded, "loops", token=f"\u201c{VIEWER}\u201d"))
+    assert ("LOOPSTOP_TOKEN holds a character" in refusal, VIEWER in refusal) == (True, False)
+
+
+@pytest.mark.parametrize("arguments", [("loops",), ("export", "some-session")])
+def test_a_url_with_a_path_is_named_as_the_cause(server, arguments):
+    assert "with no path" in complaint(command(server, *arguments, "--url", f"{server.url}/v1/traces"))
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.json.gz"])
+def test_export_writes_no_protobuf_under_a_name_that_promises_json(server, tmp_path, name):
+    done = command(server, "export", "-o", tmp_path / name)
+    assert (done.returncode, "protobuf, not JSON" in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_a_session_that_is_given_to_analyze_as_a_file_leads_to_the_option(server):
+    assert "give --session" in complaint(command(server, "analyze", "ticket-4711"))
+    assert "--session" not in complaint(command(server, "analyze", "missing.pb"))
