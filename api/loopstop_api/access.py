@@ -21,7 +21,7 @@ UNGUARDED = ("/healthz", "/readyz")
 SIGN_IN = "/sign-in"
 COOKIE = "loopstop"
 
-_FOR_PROGRAMS = ("/api/", "/v1/", "/metrics", "/openapi.json")
+FOR_PROGRAMS = ("/api/", "/v1/", "/metrics", "/openapi.json")
 _BEFORE_SIGNING_IN = (SIGN_IN, "/sign-out", "/static/")
 
 # A route that is not named here is closed to agents.
@@ -62,7 +62,7 @@ class Access:
             return JSONResponse({"detail": detail}, 403)
         if scope["path"].startswith(_BEFORE_SIGNING_IN):
             return None
-        is_page = scope["method"] == "GET" and not scope["path"].startswith(_FOR_PROGRAMS)
+        is_page = scope["method"] == "GET" and not scope["path"].startswith(FOR_PROGRAMS)
         holder = self._holder(headers, is_page) if self._tokens else Holder("operator")
         if holder is None and is_page and "authorization" not in headers:
             asked = f"{scope['path']}?{scope['query_string'].decode('latin-1')}".removesuffix("?")

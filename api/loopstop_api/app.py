@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from fastapi import APIRouter, FastAPI, HTTPException, Request
+from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
+from fastapi.exception_handlers import http_exception_handler
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
@@ -16,12 +17,13 @@ from loopstop_api.tokens import Tokens
 from loopstop_api.turnstile import Turnstile
 from loopstop_detection.text import printable
 from loopstop_processor.errors import Unavailable
+from loopstop_processor.order_book import OrderBook
 
 # These bodies are parsed on the event loop, which orders need. OTLP and imports have a limit of their own.
 _MOST_API_BYTES = 8 << 20
 
 
-def create_app(routers: Sequence[APIRouter], tokens: Tokens) -> FastAPI:
+def create_app(routers: Sequence[APIRouter], tokens: Tokens, orders: OrderBook) -> FastAPI:
     app = FastAPI(
         title="Loopstop",
         description=openapi.DESCRIPTION,
@@ -47,7 +49,7 @@ def create_app(routers: Sequence[APIRouter], tokens: Tokens) -> FastAPI:
         return {"status": "ok"}
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
         is_of_body = any(fault["loc"][:1] == ("body",) for fault in error.errors())
         if is_of_body and "json" not in request.headers.get("content-type", ""):
             return JSONResponse({"detail": "send JSON, with Content-Type: application/json"}, 415)
@@ -55,7 +57,13 @@ def create_app(routers: Sequence[APIRouter], tokens: Tokens) -> FastAPI:
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"
             for fault in error.errors()
         )
-        return JSONResponse({"detail": printable("; ".join(faults), 1000)}, 422)
+        detail = printable("; ".join(faults), 1000)
+        return pages.wrong_address(orders, request, 422, detail) or JSONResponse({"detail": detail}, 422)
+
+    @app.exception_handler(404)
+    async def unknown(request: Request, error: HTTPException) -> Response:
+        shown = pages.wrong_address(orders, request, 404, request.url.path)
+        return shown or await http_exception_handler(request, error)
 
     @app.exception_handler(Unavailable)
     async def unavailable(_: Request, error: Unavailable) -> JSONResponse:

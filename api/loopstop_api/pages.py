@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from importlib import resources
 from typing import Annotated, Literal
 
@@ -12,6 +13,7 @@ from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, ConfigDict, Field
 
+from loopstop_api.access import FOR_PROGRAMS
 from loopstop_api.bulletin import Bulletin
 from loopstop_api.control import Whom
 from loopstop_api.html import HEADERS, page
@@ -59,26 +61,26 @@ def static_files() -> StaticFiles:
     return StaticFiles(directory=str(resources.files("loopstop_dashboards").joinpath("static")))
 
 
+def wrong_address(orders: OrderBook, request: Request, status: int, cause: str) -> Response | None:
+    """A page for a person who mistyped an address. Programs, and those not signed in, get none."""
+    is_page = request.method == "GET" and not request.url.path.startswith(FOR_PROGRAMS)
+    is_browser = "text/html" in request.headers.get("accept", "")
+    if not (is_page and is_browser and hasattr(request.state, "holder")):
+        return None
+    return _framed(orders, request, "trouble.html", status, heading="There is no such page", cause=cause)
+
+
 def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bulletin) -> APIRouter:
     router = APIRouter(include_in_schema=False)
-
-    def framed(request: Request, template: str, status: int = 200, **values: object) -> Response:
-        now, standing = datetime.now(UTC), orders.standing()[::-1]
-        frame = {
-            "holder": request.state.holder,
-            "signed_in": request.state.signed_in,
-            "path": request.url.path,
-        }
-        return page(template, status, **frame, standing=standing, now=now, **values)
+    framed = partial(_framed, orders)
 
     def or_trouble(request: Request, make: Callable[[], Response]) -> Response:
         """The frame, with its kill switch, is there whatever has failed."""
         try:
             return make()
         except Unavailable as error:
-            return framed(
-                request, "trouble.html", 503, heading="This cannot be read just now", cause=str(error)
-            )
+            heading = "This cannot be read just now"
+            return framed(request, "trouble.html", 503, heading=heading, cause=str(error), is_outage=True)
 
     def is_empty() -> bool:
         try:
@@ -198,6 +200,14 @@ def routes(orders: OrderBook, pipeline: Pipeline, history: History, bulletin: Bu
         return HTMLResponse(stand_alone([found]), headers=headers)
 
     return router
+
+
+def _framed(
+    orders: OrderBook, request: Request, template: str, status: int = 200, **values: object
+) -> Response:
+    now, standing = datetime.now(UTC), orders.standing()[::-1]
+    frame = {"holder": request.state.holder, "signed_in": request.state.signed_in, "path": request.url.path}
+    return page(template, status, **frame, standing=standing, now=now, **values)
 
 
 def _urgency(order: Order) -> tuple[bool, bool, float]:

@@ -156,7 +156,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             pages.routes(orders, pipeline, history, notices),
         )
         config = uvicorn.Config(
-            create_app(routers, settings.tokens),
+            create_app(routers, settings.tokens, orders),
             http=HttpProtocol,
             lifespan="off",
             log_config=None,

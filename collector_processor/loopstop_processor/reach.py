@@ -41,6 +41,7 @@ _DETAILS: dict[State, str] = {
     "ended": "it ended by itself",
 }
 _OUT_OF_TOUCH = "its process is out of touch, and may have died"
+_WAITED = "it waited until the pause ended"
 _OVER = "the order ended before it confirmed"
 
 
@@ -148,7 +149,9 @@ class _Survey:
             part = _Part(session, name, heard[0].service, "stopping")
             said, process = {one.state for one in heard}, self._processes.get(name)
             if state := next((one for one in ("stopped", "ended", "waiting") if one in said), None):
-                yield part._replace(state=state)
+                yield part._replace(
+                    state=state, detail=_WAITED if state == "waiting" and self._is_over else ""
+                )
             elif process and process.has_left:
                 yield part._replace(state="ended")
             elif process is None or not process.is_in_touch(self._now):

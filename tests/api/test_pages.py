@@ -106,3 +106,35 @@ def test_an_open_breaker_and_a_session_with_no_span_yet_are_shown(own_server, tm
     assert (unseen.status_code, "Kill session unseen" in unseen.text) == (404, True)
     for order in server.get("/orders"):
         assert order["reason"] in Page(server.call("GET", f"/order?id={order['id']}").text).text
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "cause"),
+    [("/sessions/<b>", 404, "/sessions/<b>"), ("/session", 422, "id"), ("/loops?since=1y", 422, "'30d'")],
+)
+def test_a_wrong_address_is_a_page_for_a_person_and_json_for_a_program(browser_of, path, status, cause):
+    url, signed_in = browser_of
+    operator = signed_in("operator")
+    shown = operator.get(url + path, headers={"Accept": "text/html"})
+    assert (shown.status_code, "Content-Security-Policy" in shown.headers) == (status, True)
+    text = Page(shown.text).text
+    assert "Kill switch" in text
+    assert cause in text.partition("Skip to the content")[2].partition("There is no such page")[2]
+    assert "without the store" not in text
+    assert list(operator.get(url + path).json()) == ["detail"]
+
+
+def test_a_wrong_address_that_needs_no_sign_in_shows_no_orders(browser_of):
+    answer = requests.get(f"{browser_of[0]}/static/none", headers={"Accept": "text/html"}, timeout=60)
+    assert (answer.status_code, answer.json()) == (404, {"detail": "Not Found"})
+
+
+def test_a_session_is_not_said_to_wait_once_its_pause_is_approved(server, session_id):
+    body = {"match": {"session": session_id}, "reason": "a look"}
+    order = server.call("POST", "/api/v1/pauses", json=body).json()["id"]
+    heard = {"order": order, "state": "waiting", "process": "p", "service": "s", "session": session_id}
+    assert server.call("POST", "/api/v1/acknowledgements", json=[heard]).ok
+    assert "it waits for an approval" in server.call("GET", f"/order?id={order}").text
+    assert server.call("POST", f"/api/v1/pauses/{order}/approval").ok
+    after = server.call("GET", f"/order?id={order}").text
+    assert ("it waited until the pause ended" in after, ">waiting<" in after) == (True, False)

@@ -73,3 +73,8 @@ def test_a_long_fold_comes_in_pages_that_leave_nothing_out():
             seen += [*page.whole, *(step for laps in page.laps for step in laps.steps)]
             start = page.more_from
         assert [step.number for step in seen] == stretch.numbers
+
+
+def test_a_kill_verdict_says_when_nothing_was_stopped(analyzed_as):
+    assert "no stop on record" in Page(analyzed_as("html", reworded(begun()))).text
+    assert "no stop on record" not in Page(analyzed_as("html", Agent().loop(1))).text

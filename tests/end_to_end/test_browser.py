@@ -188,8 +188,8 @@ def test_sessions_are_searched_and_paged_by_keyboard_with_the_filters_in_the_add
     server.send(stamped(long.spans))
     page.goto(server.url)
     page.keyboard.press("/")
-    page.wait_for_url("**/sessions")
-    page.wait_for_load_state()
+    expect(page.get_by_role("searchbox")).to_be_focused()
+    page.get_by_role("searchbox").blur()
     page.keyboard.press("/")
     page.keyboard.type(session_id)
     page.keyboard.press("Enter")
@@ -203,3 +203,11 @@ def test_sessions_are_searched_and_paged_by_keyboard_with_the_filters_in_the_add
     page.locator(".in-loop summary").press("Enter")
     button(page, "Show more").press("Enter")
     expect(page.locator(".in-loop .lap-head").last).to_contain_text("Lap 83")
+
+
+def test_the_page_of_a_wrong_address_keeps_up_with_orders(page, own_server):
+    server = own_server()
+    page.goto(f"{server.url}/sessions?since=2d")
+    server.kill("given later", all=True)
+    expect(page.get_by_label("Standing orders")).to_contain_text("given later")
+    expect(page.get_by_text("The server is not answering")).to_be_hidden()

@@ -31,8 +31,13 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
   const search = document.querySelector("input[type=search]");
   if (search) search.focus();
-  else location.assign("/sessions");
+  else location.assign("/sessions#search");
 });
+
+if (location.hash === "#search") {
+  document.querySelector("input[type=search]")?.focus();
+  history.replaceState(null, "", location.pathname + location.search);
+}
 
 // Empty fields would only clutter the address. For loops, an empty `since` means all of history.
 document.querySelector("form[role=search]")?.addEventListener("formdata", ({ formData }) => {

@@ -8,8 +8,8 @@ let timer;
 let pointerIsDown = false;
 
 /** The server's HTML, parsed into a document that runs nothing. */
-export async function fetchPage(url) {
-  const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) });
+export async function fetchPage(url, headers = {}) {
+  const response = await fetch(url, { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
   if (response.redirected) location.reload(); // The sign-in has run out.
   const text = await response.text();
   if (!response.headers.get("content-type")?.startsWith("text/html")) {
@@ -31,7 +31,7 @@ export function keepFresh() {
 export async function refresh() {
   clearTimeout(timer);
   try {
-    const page = await fetchPage(location.href);
+    const page = await fetchPage(location.href, { Accept: "text/html" });
     // A proxy's own error page has none of our parts.
     if (!page.getElementById("standing")) throw new Error("not the dashboard");
     // A row must not move between pressing its button and letting go.
