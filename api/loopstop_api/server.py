@@ -176,7 +176,7 @@ async def _serve(settings: ServerSettings, on_ready: Callable[[Listening], None]
             pages.routes(orders, lookout, history, notices),
         )
         config = uvicorn.Config(
-            create_app(routers, settings.tokens),
+            create_app(routers, settings.tokens, orders),
             http=HttpProtocol,
             lifespan="off",
             log_config=None,
