@@ -125,6 +125,7 @@ def test_the_services_run_as_they_are_written_stop_the_demos_loops_and_outlive_a
         assert start("demo", LOOPSTOP, {"gateway:4318": f"127.0.0.1:{gateway}"}).wait(240) == 0
 
         nodes[0].kill()
+        nodes[0].wait()
         with grpc.insecure_channel(f"127.0.0.1:{grpc_gateway}") as channel:
             export = channel.unary_unary("/opentelemetry.proto.collector.trace.v1.TraceService/Export")
             export(protobuf(Agent("later").prompt("Go.").loop(1).spans), 60, [("authorization", BEARER)])
