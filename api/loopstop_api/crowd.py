@@ -1,6 +1,7 @@
 """The requests that a whole fleet sends at once, and that no agent waits for."""
 
 import selectors
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,10 +11,13 @@ EXPORTS = "/v1/"
 REPORTS = ("/api/v1/acknowledgements", "/api/v1/presence")
 
 _SOCKETS_A_ROUND = 4
+# Read one by one as they come, a fleet's requests would interrupt the work on spans a thousand times a second.
+_GATHER_SECONDS = 0.01
 # So many rounds of the event loop lie between a new connection and the start of its request.
 _ROUNDS_FOR_A_NEWCOMER = 8
 
 Ready = list[tuple[selectors.SelectorKey, int]]
+Select = Callable[[float | None], Ready]
 
 
 class Crowd:
@@ -48,6 +52,7 @@ class CrowdSelector(selectors.DefaultSelector):
         super().__init__()
         self._others = selectors.DefaultSelector()
         self._waiting: deque[tuple[int, int]] = deque()
+        self._next_listing = 0.0
         crowd.on_change = self._mirror
 
     def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
@@ -67,10 +72,15 @@ class CrowdSelector(selectors.DefaultSelector):
             ready = [
                 (key.fd, events) for key, events in self._others.select(timeout if crowd.is_halted else 0)
             ]
+        elif (pause := self._next_listing - time.monotonic()) > 0:
+            pause = pause if timeout is None else min(pause, timeout)
+            ready = [(key.fd, events) for key, events in self.wait(self._others.select, pause)]
         else:
-            every = [(key.fd, events) for key, events in self.wait(timeout)]
+            every = [(key.fd, events) for key, events in self.wait(super().select, timeout)]
             ready = [one for one in every if one[0] not in crowd.sockets]
             self._waiting.extend(one for one in every if one[0] in crowd.sockets)
+            if self._waiting:
+                self._next_listing = time.monotonic() + _GATHER_SECONDS
         if crowd.rounds_held:
             # A hold is never extended, so a stream of new connections cannot shut the crowd out.
             crowd.rounds_held -= 1
@@ -84,8 +94,8 @@ class CrowdSelector(selectors.DefaultSelector):
         keys = self.get_map()
         return [(keys[fd], events & keys[fd].events) for fd, events in ready if fd in keys]
 
-    def wait(self, timeout: float | None) -> Ready:
-        return super().select(timeout)
+    def wait(self, select: Select, timeout: float | None) -> Ready:
+        return select(timeout)
 
     def close(self) -> None:
         self._others.close()

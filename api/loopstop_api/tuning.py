@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import suppress
 
-from loopstop_api.crowd import CrowdSelector, Ready
+from loopstop_api.crowd import CrowdSelector, Ready, Select
 from loopstop_processor.right_of_way import right_of_way
 
 # What macOS allows where its hard limit says that there is none.
@@ -40,12 +40,12 @@ class _Selector(CrowdSelector):
         super().__init__()
         right_of_way.take()
 
-    def wait(self, timeout: float | None) -> Ready:
-        if (ready := super().wait(0)) or timeout == 0:
+    def wait(self, select: Select, timeout: float | None) -> Ready:
+        if (ready := select(0)) or timeout == 0:
             return ready
         right_of_way.leave()
         try:
-            return super().wait(timeout)
+            return select(timeout)
         finally:
             right_of_way.take()
 

@@ -34,6 +34,9 @@ logger = logging.getLogger("loopstop.pipeline")
 MAX_BODY_BYTES = 64 << 20
 MAX_UNANSWERED_BYTES = 256 << 20
 _TEND_SECONDS = 0.5
+# Exports of a few spans cost half as much when they are taken in a run and judged together.
+_GATHER_SECONDS = 0.01
+_ENOUGH_TO_JUDGE = 256
 
 # A name, what it means, and its value.
 Gauge = tuple[str, str, float]
@@ -86,6 +89,9 @@ class Pipeline:
         self._live.on_call = self.breakers.note_call
         self.spend_rate, self.used = self._live.spend_rate, self._live.used
         self._tend_at = 0.0
+        self._unjudged: list[tuple[Rows, Done]] = []
+        self._unjudged_spans = 0
+        self._gathered_at = 0.0
         self._known_findings: Recent[str, None] = Recent(100_000)
         self._live.on_record = lambda ids: self._known_findings.update(dict.fromkeys(ids))
         self._exports: queue.SimpleQueue[_Export | Callable[[], None] | None] = queue.SimpleQueue()
@@ -171,16 +177,20 @@ class Pipeline:
     def _run(self) -> None:
         while True:
             self._tend()
+            if self._unjudged and (self._exports.empty() or self._unjudged_spans >= _ENOUGH_TO_JUDGE):
+                self._pass_on()
+                self._let_gather()
             due = min(self._live.next_due() or self._tend_at, self._tend_at)
             try:
                 export = self._exports.get(timeout=max(0, due - time.monotonic()))
             except queue.Empty:
                 self._judge()
                 continue
-            if export is None:
-                self._live.close()
-                return
             if not isinstance(export, _Export):
+                self._pass_on()
+                if export is None:
+                    self._live.close()
+                    return
                 export()
                 continue
             try:
@@ -201,7 +211,9 @@ class Pipeline:
         # Stage by stage, which keeps each one's code in the processor's caches and saves a fifth.
         steps = [read_step(received.span) for received in right_of_way.giving_way(batch.spans)]
         self._observe(batch.spans, steps, export.token, rows)
-        self._judge_and_store(rows, lambda failure: self._answer(export, failure or stored))
+        self._unjudged.append((rows, lambda failure: self._answer(export, failure or stored)))
+        # An empty export counts too, or a stream of them would keep the others waiting.
+        self._unjudged_spans += len(steps) or 1
 
     def _observe(self, spans: list[Received], steps: list[Step], token: str, rows: Rows) -> list[str]:
         """Returns each step's session."""
@@ -218,9 +230,23 @@ class Pipeline:
             rows.add_alias(alias, session_id)
         return sessions
 
-    def _judge_and_store(self, rows: Rows, done: Done) -> None:
+    def _pass_on(self) -> None:
+        group, self._unjudged, self._unjudged_spans = self._unjudged, [], 0
+        if group:
+            self._judge_and_store(*group)
+
+    def _let_gather(self) -> None:
+        if self._exports.empty():
+            time.sleep(max(0, self._gathered_at + _GATHER_SECONDS - time.monotonic()))
+        self._gathered_at = time.monotonic()
+
+    def _judge_and_store(self, *group: tuple[Rows, Done]) -> None:
+        def store() -> None:
+            for rows, done in group:
+                self._writer.write(rows, done, rows is not group[-1][0] or not self._exports.empty())
+
         self._judge()
-        self._live.then_store(lambda: self._writer.write(rows, done, not self._exports.empty()))
+        self._live.then_store(store)
 
     def _tend(self) -> None:
         if time.monotonic() >= self._tend_at:

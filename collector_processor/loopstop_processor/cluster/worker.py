@@ -207,7 +207,7 @@ class Worker(Pipeline):
             live.receive(move, parcel.token, delivery.partition, time.monotonic(), self._is_store_abreast())
         forwarded = [self._outbox.send(onward)] if onward else []
         stored = self._store_later()
-        self._judge_and_store(rows, stored.set_result)
+        self._judge_and_store((rows, stored.set_result))
         return [stored] if keeps_all else [stored, *forwarded]
 
     def _route(self, step: Step, addressed: Addressed, partition: int) -> int:

@@ -21,6 +21,8 @@
     <max_thread_pool_free_size>16</max_thread_pool_free_size>
 
     <merge_tree>
+        <!-- Inserts are small and many. Merging more parts at once writes each row again fewer times. -->
+        <merge_selector_base>20</merge_selector_base>
         <!-- A merge holds a block of each of its parts. -->
         <merge_max_block_size_bytes>1048576</merge_max_block_size_bytes>
         <!-- A deletion takes two of the four places at most, or inserts would wait for merges. -->
