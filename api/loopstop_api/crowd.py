@@ -11,7 +11,7 @@ EXPORTS = "/v1/"
 REPORTS = ("/api/v1/acknowledgements", "/api/v1/presence")
 
 _SOCKETS_A_ROUND = 4
-# Read one by one as they come, a fleet's requests would interrupt the work on spans a thousand times a second.
+# Read as they come, a fleet's requests would interrupt the work on spans a thousand times a second.
 _GATHER_SECONDS = 0.01
 # So many rounds of the event loop lie between a new connection and the start of its request.
 _ROUNDS_FOR_A_NEWCOMER = 8
