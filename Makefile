@@ -17,7 +17,7 @@ TESTS_lowest := tests/frameworks/test_openai_client.py tests/frameworks/test_ant
 	-k 'not tool_runner and not example and not second_session'
 BENCHMARKS ?= ingest kill_latency loop_latency engine patterns sessions history storage agent
 
-.PHONY: help install demo bench bench-phoenix test test-browser test-fleet test-limits test-faults test-cluster test-api test-install test-frameworks test-node test-lowest lint format pins
+.PHONY: help install demo bench bench-phoenix test test-browser test-fleet test-limits test-faults test-store test-cluster test-api test-install test-frameworks test-node test-lowest lint format pins
 
 help: ## Show this list
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -48,6 +48,9 @@ test-limits: $(INSTALLED) ## Send a server poisonous spans, and bombs under a me
 
 test-faults: $(INSTALLED) ## Crash a real server, stall its store and fill its disk
 	$(BIN)/python -m pytest -n 2 -m faults tests/faults $(ARGS)
+
+test-store: $(INSTALLED) ## Delete, back up and restore, and run the storage tests over HTTP (or on TEST_CLICKHOUSE)
+	$(BIN)/python -m pytest -n 2 -m store $(ARGS)
 
 test-cluster: $(INSTALLED) $(PROGRAMS)/.installed ## Run several servers on three NATS nodes, kill some, and check the compose file
 	@.ci/need nats-server

@@ -69,7 +69,7 @@ def own_server(tmp_path):
             running.stop()
 
 
-@pytest.fixture(scope="session", params=["embedded", "http"])
+@pytest.fixture(scope="session", params=["embedded", pytest.param("http", marks=pytest.mark.store)])
 def new_database(request, tmp_path_factory):
     """Gives an empty database for a block: in this process, and then on a server."""
     # Frameworks' environments have no ClickHouse.

@@ -91,9 +91,6 @@ class StandingOrders:
     def __contains__(self, order_id: str) -> bool:
         return order_id in self._by_id
 
-    def is_empty(self) -> bool:
-        return not self._by_id
-
     def add(self, order: Order) -> None:
         self._by_id[order.id] = order
         self._by_session.setdefault(order.match.session, {})[order.id] = order

@@ -158,12 +158,12 @@ def test_a_signal_handler_may_call_a_tool_while_the_gate_reads_the_orders(greete
         {WATCHED}
         import signal, loopstop
         from loopstop_detection.orders import StandingOrders
-        reaching = StandingOrders.reaching
+        any_stand = StandingOrders.__bool__
         def interrupted(*args):
-            StandingOrders.reaching = reaching
+            StandingOrders.__bool__ = any_stand
             signal.raise_signal(signal.SIGTERM)
-            return reaching(*args)
-        StandingOrders.reaching = interrupted
+            return any_stand(*args)
+        StandingOrders.__bool__ = interrupted
         signal.signal(signal.SIGTERM, lambda *_: loopstop.tool(print)("saved"))
         loopstop.tool(print)("done")
     """

@@ -20,6 +20,8 @@ from tests.traces import Agent, stamped
 from tests.upkeep import disk
 from tests.upkeep.work import ask_to_delete, research, stored, wait_until_done
 
+pytestmark = pytest.mark.store
+
 ODD = "\ufeff\\N\ttab\nline\r\0'会话\\"
 ASKED = ("/audit", "/orders", "/loops", "/policy/versions", "/sessions/loop", "/postmortems/loop")
 

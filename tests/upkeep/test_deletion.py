@@ -17,6 +17,8 @@ from tests.traces import Agent, protobuf, stamped
 from tests.upkeep import disk
 from tests.upkeep.work import ask_to_delete, research, stored, wait_until_done
 
+pytestmark = pytest.mark.store
+
 
 def marker():
     """Repeated, since compression leaves a random word as it is where it stands alone."""

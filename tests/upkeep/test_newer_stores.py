@@ -10,6 +10,8 @@ from tests.processes import Server, complaint, free_port, loopstop, python
 from tests.upkeep import disk
 from tests.upkeep.work import research
 
+pytestmark = pytest.mark.store
+
 
 @pytest.fixture(scope="module")
 def crashed(tmp_path_factory):

@@ -11,6 +11,8 @@ from tests.processes import complaint, eventually, loopstop
 from tests.upkeep import disk
 from tests.upkeep.work import research
 
+pytestmark = pytest.mark.store
+
 TABLES = "SELECT name FROM system.tables WHERE database = currentDatabase() AND engine LIKE '%MergeTree'"
 
 

@@ -74,7 +74,7 @@ class OrderFeed:
 
     def has_orders(self) -> bool:
         with self._lock:
-            return not self._orders.is_empty()
+            return bool(self._orders)
 
     def reaching(self, subject: Subject) -> list[Order]:
         with self._lock:
