@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,10 @@ CHECKS = (
     "response_schema_conformance",
     "ignored_auth",
 )
+PROTOBUF_AS_BYTES = """
+import schemathesis
+schemathesis.serializer.alias("application/x-protobuf", "application/octet-stream")
+"""
 
 
 def test_every_operation_says_what_it_does_who_may_use_it_and_what_it_answers(server):
@@ -48,7 +53,9 @@ def test_no_request_made_from_the_document_gets_a_500_or_an_answer_that_it_does_
         *("--exclude-path", "/api/v1/push"),
         *("--max-examples", "40", "--generation-deterministic", "--suppress-health-check", "all"),
     ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    (tmp_path / "hooks.py").write_text(PROTOBUF_AS_BYTES)
+    environment = os.environ | {"SCHEMATHESIS_HOOKS": "hooks"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     server.http.headers["Authorization"] = "Bearer s3cret"
     assert {entry["action"] for entry in server.get("/audit", limit=10_000)} >= {"kill", "pause", "policy"}
