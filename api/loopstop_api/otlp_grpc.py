@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import Message
@@ -59,14 +60,21 @@ async def _message(context: Context, arriving: asyncio.Semaphore) -> bytes:
     return body
 
 
+async def _refuse(context: Context, code: grpc.StatusCode, cause: str) -> NoReturn:
+    # The sender may have hung up, or gRPC have refused the call itself. It would log a traceback for each.
+    with suppress(grpc.aio.InternalError):
+        await context.abort(code, cause)
+    raise asyncio.CancelledError
+
+
 def _service(name: str, handle: Handler, tokens: Tokens, arriving: asyncio.Semaphore) -> Any:
     async def export(_: object, context: Context) -> bytes:
         metadata: dict[str, Any] = dict(list(context.invocation_metadata() or ()))
         holder = tokens.holder_of(metadata.get("authorization", ""))
         if tokens and holder is None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
+            await _refuse(context, grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
         if holder and not allows(holder.role, "POST", "/v1/traces"):
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, ONLY_ALLOWS[holder.role])
+            await _refuse(context, grpc.StatusCode.PERMISSION_DENIED, ONLY_ALLOWS[holder.role])
         try:
             token = holder.agent_name if holder else ""
             return (await handle(await _message(context, arriving), token)).SerializeToString()
@@ -78,7 +86,7 @@ def _service(name: str, handle: Handler, tokens: Tokens, arriving: asyncio.Semap
         except Unavailable as error:
             code, cause = grpc.StatusCode.UNAVAILABLE, str(error)
         # Not within a handler: the call would keep that error, and its traceback the body, in a cycle.
-        return await context.abort(code, cause)
+        await _refuse(context, code, cause)
 
     # On the wire a stream of one is the same. gRPC would read a unary call whole before asking anybody.
     handler: Any = grpc.stream_unary_rpc_method_handler(export)

@@ -104,8 +104,9 @@ class Spending:
         self._save()
 
     def _save(self) -> None:
-        self._saved_at, self._owes_a_save = self._clock(), False
+        self._saved_at = self._clock()
         self._ledger.save(self._saved_at)
+        self._owes_a_save = False
 
     def _count(self, step: Step, session: Session, tokens: int, dollars: float) -> Iterator[Finding]:
         budgets, now = list(self._limits().on(step)), self._clock()
