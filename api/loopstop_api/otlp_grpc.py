@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -60,7 +60,7 @@ async def _message(context: Context, arriving: asyncio.Semaphore) -> bytes:
     return body
 
 
-async def _refuse(context: Context, code: grpc.StatusCode, cause: str) -> NoReturn:
+async def _refuse(context: Context, code: grpc.StatusCode, cause: str) -> bytes:
     # The sender may have hung up, or gRPC have refused the call itself. It would log a traceback for each.
     with suppress(grpc.aio.InternalError):
         await context.abort(code, cause)
@@ -72,9 +72,9 @@ def _service(name: str, handle: Handler, tokens: Tokens, arriving: asyncio.Semap
         metadata: dict[str, Any] = dict(list(context.invocation_metadata() or ()))
         holder = tokens.holder_of(metadata.get("authorization", ""))
         if tokens and holder is None:
-            await _refuse(context, grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
+            return await _refuse(context, grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
         if holder and not allows(holder.role, "POST", "/v1/traces"):
-            await _refuse(context, grpc.StatusCode.PERMISSION_DENIED, ONLY_ALLOWS[holder.role])
+            return await _refuse(context, grpc.StatusCode.PERMISSION_DENIED, ONLY_ALLOWS[holder.role])
         try:
             token = holder.agent_name if holder else ""
             return (await handle(await _message(context, arriving), token)).SerializeToString()
@@ -86,7 +86,7 @@ def _service(name: str, handle: Handler, tokens: Tokens, arriving: asyncio.Semap
         except Unavailable as error:
             code, cause = grpc.StatusCode.UNAVAILABLE, str(error)
         # Not within a handler: the call would keep that error, and its traceback the body, in a cycle.
-        await _refuse(context, code, cause)
+        return await _refuse(context, code, cause)
 
     # On the wire a stream of one is the same. gRPC would read a unary call whole before asking anybody.
     handler: Any = grpc.stream_unary_rpc_method_handler(export)
