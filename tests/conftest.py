@@ -2,6 +2,7 @@ import os
 import secrets
 import signal
 import subprocess
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -11,6 +12,7 @@ import loopstop
 from loopstop.testing import ScriptedModel
 from loopstop_detection import replay
 from loopstop_detection.dialects import read_step
+from loopstop_detection.ordering import UNSTAMPED_WAIT
 from loopstop_processor.otlp.files import read_file
 from tests.processes import LOOPSTOP, Server
 from tests.traces import DEFAULT
@@ -47,11 +49,21 @@ def _shared_server(tmp_path_factory):
 
 
 @pytest.fixture
-def server(_shared_server):
+def server(_shared_server, request):
     """A server that other tests use too. Orders left standing are released."""
+
+    def release_all():
+        for order in _shared_server.get("/orders"):
+            _shared_server.release(order["id"])
+
+    module, left_at = getattr(_shared_server, "last_use", (request.module, 0))
+    if module is not request.module:
+        # Another file's last spans may still be waiting to be judged, and then bring orders.
+        time.sleep(max(0, left_at + 2 * UNSTAMPED_WAIT - time.monotonic()))
+    release_all()
     yield _shared_server
-    for order in _shared_server.get("/orders"):
-        _shared_server.release(order["id"])
+    release_all()
+    _shared_server.last_use = request.module, time.monotonic()
 
 
 @pytest.fixture
