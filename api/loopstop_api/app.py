@@ -75,7 +75,7 @@ def create_app(routers: Sequence[APIRouter], tokens: Tokens, orders: OrderBook) 
 
 
 def _short_way_for_exports(app: ASGIApp, routers: Sequence[APIRouter]) -> ASGIApp:
-    """These take the bare request. For a small export, routing would cost as much as its spans do."""
+    """These take the bare request. Routing them would add to the cost of each small export."""
     routes = (route for router in routers for route in router.routes if isinstance(route, APIRoute))
     endpoints = {route.path: route.endpoint for route in routes if route.path.startswith(EXPORTS)}
 

@@ -34,7 +34,7 @@ logger = logging.getLogger("loopstop.pipeline")
 MAX_BODY_BYTES = 64 << 20
 MAX_UNANSWERED_BYTES = 256 << 20
 _TEND_SECONDS = 0.5
-# Exports of a few spans cost half as much when they are taken in a run and judged together.
+# Exports of a few spans cost less when they are taken in a run and judged together.
 _GATHER_SECONDS = 0.01
 _ENOUGH_TO_JUDGE = 256
 
